@@ -4,3 +4,6 @@ from .errors import InputError as InputError
 from .errors import ModelError as ModelError
 from .errors import PacohError as PacohError
 from .errors import PacohWarning as PacohWarning
+from .tasks import Episodes as Episodes
+from .tasks import Task as Task
+from .tasks import Tasks as Tasks
