@@ -1,3 +1,4 @@
+from . import datasets as datasets
 from .errors import FitError as FitError
 from .errors import FormatError as FormatError
 from .errors import InputError as InputError
