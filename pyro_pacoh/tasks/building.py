@@ -30,8 +30,7 @@ def fields_from_frame(
         )
     if not len(frame):
         raise InputError("The table has no rows. Give one row for each point of each task.")
-    if len(as_list(task)) != 1 or not as_list(x) or not as_list(y):
-        raise InputError("Name one column as task=, and one or more as each of x= and y=.")
+    check_roles(task, x, y, covariates)
     roles = [as_list(names) for names in (task, x, y, covariates)]
     frame = _select(frame, [name for names in roles for name in names])
     (task,), x, y, covariates = ([str(name) for name in names] for names in roles)
@@ -49,6 +48,21 @@ def fields_from_frame(
     )
     fields = encode_frame(frame, schema)
     return fields | {"rows": kept[fields["rows"]]}
+
+
+def check_roles(task: Any, x: Names, y: Names, covariates: Names) -> None:
+    """Refuse a choice of columns that no table can satisfy."""
+    if len(as_list(task)) != 1 or not as_list(x) or not as_list(y):
+        raise InputError("Name one column as task=, and one or more as each of x= and y=.")
+    names = [str(name) for role in (task, x, y, covariates) for name in as_list(role)]
+    if len(set(names)) < len(names):
+        raise _named_twice(max(names, key=names.count))
+
+
+def _named_twice(name: Any) -> InputError:
+    return InputError(
+        f"Column {show(name)} is named twice. Use it as only one of task, x, y and covariates."
+    )
 
 
 def encode_frame(frame: pd.DataFrame, schema: Schema, targets: bool = True) -> Fields:
@@ -169,10 +183,7 @@ def _select(frame: pd.DataFrame, names: list[Any]) -> pd.DataFrame:
         else:
             values = column(frame, name)
         if values.name in chosen:
-            raise InputError(
-                f"Column {show(name)} is named twice. Use it as only one of task, x, y and "
-                "covariates."
-            )
+            raise _named_twice(name)
         chosen[values.name] = str(name), values.array
     return pd.DataFrame(dict(chosen.values()), index=frame.index, copy=False)
 

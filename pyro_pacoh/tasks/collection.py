@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, overload
+from os import PathLike
+from typing import Any, NamedTuple, Unpack, overload
 
 import numpy as np
 import pandas as pd
@@ -13,9 +14,10 @@ from torch import Tensor
 
 from ..errors import InputError
 from .batch import Batch
-from .building import fields_from_arrays, fields_from_frame
+from .building import check_roles, fields_from_arrays, fields_from_frame
 from .columns import Column, decode_columns, is_anonymous
-from .names import Names, find, listing, plain, show
+from .files import ReadOptions, read_table
+from .names import Names, as_list, find, listing, plain, show
 from .schema import Schema, encode
 from .splitting import generator, held_out, in_context, ragged_arange
 
@@ -88,6 +90,31 @@ class Tasks(Sequence[Task]):
         [[1.0, 0.0], [0.0, 1.0]]
         """
         return cls.from_flat(**fields_from_frame(frame, task, x, y, covariates, drop_missing))
+
+    @classmethod
+    def read(
+        cls,
+        path: str | PathLike[str],
+        *,
+        task: str,
+        x: Names,
+        y: Names,
+        covariates: Names = (),
+        drop_missing: bool = False,
+        **options: Unpack[ReadOptions],
+    ) -> "Tasks":
+        """Tasks from a CSV, TSV, .xlsx or Parquet file; the rest is as in `from_frame`.
+
+        Labels are kept as typed. The header, separator, encoding, decimal mark and order of dates
+        are worked out. Where a file allows two readings, the error names the option that settles
+        it: `sep`, `decimal`, `dates`, `encoding`, `sheet`, `categorical` or `missing`.
+        """
+        check_roles(task, x, y, covariates)
+        names = [str(name) for role in (x, y, covariates) for name in as_list(role)]
+        frame = read_table(path, str(*as_list(task)), dict.fromkeys(names), **options).values
+        return cls.from_frame(
+            frame, task=task, x=x, y=y, covariates=covariates, drop_missing=drop_missing
+        )
 
     @classmethod
     def from_arrays(

@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 
 from ..errors import InputError
+from .files.cells import disguised_kind
+from .files.dates import ISO
 from .names import Locator, column, listing, plain, show
 
 Kind = Literal["number", "boolean", "date", "duration", "category", "class"]
@@ -51,7 +53,13 @@ class Column:
         if kind != "category":
             return cls(name, kind)
         declared = isinstance(values.dtype, pd.CategoricalDtype)
-        levels = list(values.cat.categories) if declared else sorted(values.unique())
+        if declared:
+            levels = list(
+                (values if target else values.cat.remove_unused_categories()).cat.categories
+            )
+        else:
+            levels = sorted(values.unique())
+            _refuse_disguised(name, levels)
         if len(levels) > MAX_LEVELS and not target:
             raise InputError(
                 f"Column {name!r} has {len(levels):,} different values, and each would become an "
@@ -180,6 +188,8 @@ def refuse_missing(
 
 def _kind(name: str, values: pd.Series, locate: Locator) -> Kind:
     inferred = pd.api.types.infer_dtype(values)
+    if inferred == "string" and ISO.fullmatch(values.iloc[0]) and _dates(values).notna().all():
+        return "date"
     if inferred in _KINDS:
         return _KINDS[inferred]
     types = values.map(lambda value: type(value).__name__).to_numpy()
@@ -187,6 +197,20 @@ def _kind(name: str, values: pd.Series, locate: Locator) -> Kind:
     raise InputError(
         f"Column {name!r} has {show(values.iloc[odd])} ({types[odd]}) at {locate(odd)}. A column "
         "must hold only real numbers, only text, only booleans or only dates: convert it."
+    )
+
+
+def _refuse_disguised(name: str, levels: list[str]) -> None:
+    """Measurements that arrived as text would lose their order if they became categories."""
+    kind, example = disguised_kind(levels)
+    if kind == "category":
+        return
+    odd = next((text for text in levels if disguised_kind([text])[0] != kind), example)
+    examples = listing(dict.fromkeys([example, odd]))
+    raise InputError(
+        f"Column {name!r} is text, but looks like numbers or dates: it has {examples}. Convert it "
+        "with pandas.to_numeric or to_datetime. If it does hold categories, say so with "
+        ".astype('category'), or for a file with categorical=."
     )
 
 

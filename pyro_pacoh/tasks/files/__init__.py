@@ -1,0 +1,7 @@
+"""Tables as people save them: CSV, TSV, .xlsx and Parquet, in and out. Nothing here needs torch."""
+
+from .options import ReadOptions
+from .reading import Table, read_table
+from .writing import write_table
+
+__all__ = ["ReadOptions", "Table", "read_table", "write_table"]

@@ -1,0 +1,249 @@
+"""What a column of cells holds. Whatever could be read in two ways is refused, not guessed."""
+
+import datetime
+import re
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from typing import Any, NoReturn
+
+import numpy as np
+import pandas as pd
+
+from ...errors import InputError, warn
+from ..names import Locator, fold, show
+from . import dates as calendar
+from .numbers import is_number, parse_numbers, symbol
+from .options import ReadOptions
+
+_NOT_AVAILABLE = {"na", "n/a", "nan", "null", "#n/a", "<na>", "#nv", "\\n"}
+_MISSING = _NOT_AVAILABLE | {
+    *("none", "nat", "n.a.", "missing", "-", "--", "–", "—", ".", "?"),
+    *("#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"),
+}
+_BOOLEANS = {
+    **dict.fromkeys(("true", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar"), True),
+    **dict.fromkeys(("false", "falsch", "faux", "falso", "onwaar"), False),
+}
+_AS_CATEGORY = "If the column holds categories, name it in categorical=."
+
+
+class Cells:
+    """One column of a file, held as its distinct cells, since each needs reading only once."""
+
+    def __init__(self, name: str, raw: pd.Series, locate: Locator, missing: Iterable[Any] = ()):
+        self.name, self._index, self._locate = name, raw.index, locate
+        if raw.dtype == object:
+            raw = raw.map(_text_unless_number).astype(object)
+        self._codes, distinct = pd.factorize(raw)
+        declared = {str(value) for value in missing}
+        cells = [_bare(cell) if isinstance(cell, str) else cell for cell in distinct.tolist()]
+        self._cells = ["" if _text(c) in declared else c for c in cells] if declared else cells
+
+    @cached_property
+    def _present(self) -> list[int]:
+        return [i for i, c in enumerate(self._cells) if c != "" and str(c).lower() not in _MISSING]
+
+    @cached_property
+    def values(self) -> list[Any]:
+        """The distinct cells, but for those that stand for a missing number or date."""
+        return [self._cells[i] for i in self._present]
+
+    @cached_property
+    def numbers(self) -> dict[str, list[float]]:
+        """`values` as numbers, under each decimal mark that fits them all."""
+        readings = {mark: parse_numbers(self.values, mark) for mark in ".,"}
+        return {mark: numbers for mark, numbers in readings.items() if numbers is not None}
+
+    def as_text(self) -> pd.Series:
+        """The cells as typed; only a blank one is missing."""
+        texts = [_text(cell) or None for cell in self._cells]
+        spellings: dict[str, str] = {}
+        for text in filter(None, texts):
+            if (other := spellings.setdefault(fold(text), text)) != text:
+                warn(
+                    f"Column {self.name!r} has both {show(other)} and {show(text)}, which are "
+                    "kept apart. If they are one, spell them alike."
+                )
+                break
+        return pd.Series(np.array([*texts, None], dtype=object)[self._codes], index=self._index)
+
+    def read(self, kind: str | None, decimal: str | None, options: ReadOptions) -> pd.Series:
+        """The column as `kind` or, if that is None, as what it looks like."""
+        kind = kind or self._kind(options.get("dates"))
+        if kind == "number":
+            return self._spread(pd.Series(self._as_numbers(decimal, options), dtype=float))
+        if kind == "date":
+            return self._spread(self._as_dates(options.get("dates")))
+        if kind == "duration":
+            self._require(lambda c: calendar.parse_clock(_text(c)) is not None, "a time")
+            seconds = pd.Series([calendar.parse_clock(c) for c in self.values], dtype=float)
+            return self._spread(pd.to_timedelta(seconds, unit="s"))
+        if kind == "boolean":
+            words = _BOOLEANS | {"1": True, "0": False, "yes": True, "no": False}
+            self._require(lambda c: _text(c).lower() in words, "true or false")
+            truths = [words[_text(c).lower()] for c in self.values]
+            return self._spread(pd.Series(truths, dtype="boolean"))
+        return self.as_text().astype("category")
+
+    def _kind(self, dates: str | None) -> str:
+        texts = self.values if self.numbers else [_text(cell) for cell in self.values]
+        if self.values and all(calendar.COMPACT.fullmatch(_text(cell)) for cell in texts):
+            if dates:
+                return "date"
+            warn(
+                f"Column {self.name!r} is read as numbers, but {show(texts[0])} looks like a "
+                "date. If it is one, pass dates='ymd'."
+            )
+        if self.numbers:
+            return "number"
+        if all(text.lower() in _BOOLEANS for text in texts):
+            return "boolean"
+        if dates and "%" in dates and calendar.readings(texts, dates)[dates].notna().any():
+            return "date"
+        kind, odd = disguised_kind(texts)
+        if kind == "unknown":
+            self._refuse(
+                odd,
+                "which is neither a plain number nor a date in a known spelling. Remove any units, "
+                f"or give a date's pattern with dates=. {_AS_CATEGORY}",
+            )
+        if kind == "category" and (absent := _NOT_AVAILABLE & set(map(fold, self._cells))):
+            spelling = next(cell for cell in self._cells if fold(cell) in absent)
+            warn(
+                f"Column {self.name!r} has {show(spelling)}, which is read as a category. If it "
+                "marks a missing value, name it in missing=."
+            )
+        return kind
+
+    def _as_numbers(self, decimal: str | None, options: ReadOptions) -> list[float]:
+        given = options.get("decimal")
+        readings = {m: numbers for m, numbers in self.numbers.items() if given in (None, m)}
+        if not readings:
+            self._require(is_number, "a number")
+            fits = {m: [bool(parse_numbers([c], m)) for c in self.values] for m in given or ".,"}
+            mark = max(fits, key=lambda m: sum(fits[m]))
+            self._refuse(
+                self.values[fits[mark].index(False)],
+                f"which does not fit the decimal mark {mark!r}. Use one mark in the whole column.",
+            )
+        numbers, *others = readings.values()
+        if symbol(" ".join(c for c in self.values if isinstance(c, str))):
+            signs = {symbol(c): c for c, n in zip(self.values, numbers, strict=True) if n}
+            if len(signs) > 1 and ("%" in signs or len(signs.keys() - {""}) > 1):
+                first, *_, last = signs.values()
+                self._refuse(last, f"but also {show(first)}. Use one unit in the whole column.")
+        if not others or others[0] == numbers:
+            return numbers
+        at = next(i for i, number in enumerate(numbers) if number != others[0][i])
+        if decimal is None and not self._may_group_thousands(options):
+            decimal = "."
+        if decimal is None:
+            self._refuse(
+                self.values[at],
+                f"which may mean {numbers[at]:.15g} or {others[0][at]:.15g}. Name the decimal mark "
+                "with decimal='.' or decimal=','.",
+            )
+        return readings[decimal]
+
+    def _may_group_thousands(self, options: ReadOptions) -> bool:
+        """Whether there is reason to doubt that 1.234 has a decimal point."""
+        texts = [cell for cell in self.values if isinstance(cell, str)]
+        if options.get("sep") == ";" or any("," in text for text in texts):
+            return True
+        return any(re.fullmatch(r"-?\d{3}", text) for text in texts) and any(
+            re.search(r"\.\d\d0$", text) or re.match(r"-?\d\.", text) for text in texts
+        )
+
+    def _as_dates(self, dates: str | None) -> pd.Series:
+        texts = [_text(cell) for cell in self.values]
+        readings = calendar.readings(texts, dates)
+        valid = {order: stamps for order, stamps in readings.items() if stamps.notna().all()}
+        if not valid:
+            closest = max(readings.values(), key=lambda stamps: stamps.count())
+            self._refuse(
+                self.values[closest.isna().argmax()],
+                "which is not a date like the others. Correct it, or give the order or pattern "
+                f"with dates=. {_AS_CATEGORY}",
+            )
+        zoned = [calendar.has_zone(text) for text in texts]
+        if any(zoned) and not all(zoned):
+            self._refuse(
+                texts[zoned.index(False)],
+                f"but also {show(texts[zoned.index(True)])}. Give all times a zone, or none.",
+            )
+        (order, stamps), *others = valid.items()
+        for other, rival in others:
+            if (differs := stamps != rival).any():
+                at = differs.argmax()
+                self._refuse(
+                    texts[at],
+                    f"which may mean {stamps[at]:%d %B %Y} or {rival[at]:%d %B %Y}. Pass "
+                    f"dates={order!r} or dates={other!r}.",
+                )
+        return stamps
+
+    def _spread(self, values: pd.Series) -> pd.Series:
+        """From one value for each of `values` to one for each row."""
+        return values.set_axis(self._present).reindex(self._codes).set_axis(self._index)
+
+    def _require(self, test: Callable[[Any], bool], what: str) -> None:
+        for cell in self.values:
+            if not test(cell):
+                self._refuse(
+                    cell,
+                    f"which is not {what}. Correct it, or if it marks a missing value, name it in "
+                    f"missing=. {_AS_CATEGORY}",
+                )
+
+    def _refuse(self, cell: Any, problem: str) -> NoReturn:
+        code = next(i for i, other in enumerate(self._cells) if _text(other) == _text(cell))
+        where = self._locate(int((self._codes == code).argmax()))
+        raise InputError(f"Column {self.name!r} has {show(cell)} at {where}, {problem}")
+
+
+def disguised_kind(texts: Sequence[str]) -> tuple[str, str]:
+    """What distinct texts are meant to be, and one that shows it.
+
+    A single number or date among them is enough, so that a typing error cannot turn a column of
+    measurements into categories. "unknown" is for numbers with units and for foreign dates.
+    """
+    tests: dict[str, Callable[[str], bool]] = {
+        "number": is_number,
+        "date": calendar.is_date,
+        "duration": lambda text: calendar.parse_clock(text) is not None,
+    }
+    hits = {kind: list(filter(test, texts[:2000])) for kind, test in tests.items()}
+    kind = max(hits, key=lambda kind: len(hits[kind]))
+    if hits[kind]:
+        return kind, hits[kind][0]
+    if all(re.search(r"\d", text) for text in texts):
+        forms = {re.sub(r"[\d.,]+", "0", text).lstrip("-+") for text in texts}
+        measured = len(forms) == 1 and re.fullmatch(r"0 ?[^0]+", *forms) and len(texts) > 1
+        dated = all(
+            re.search(r"\b\d\d?\b.+\b(19|20)\d\d\b|(19|20)\d\d\D+\d\d?\b", t) for t in texts
+        )
+        if measured or dated or (len(texts) > 12 and all(text[0].isdigit() for text in texts)):
+            return "unknown", texts[0]
+    return "category", ""
+
+
+def _bare(text: str) -> str:
+    """Without stray spaces, or the ="007" and '=1+1 that keep a spreadsheet from converting it."""
+    text = text.strip().strip("\u200b\u200e\u200f")
+    if text.startswith('="') and text.endswith('"'):
+        return text[2:-1]
+    return text[1:] if text.startswith("'") and re.match(r"'+[-+=@]", text) else text
+
+
+def _text(cell: Any) -> str:
+    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
+
+
+def _text_unless_number(cell: Any) -> Any:
+    """A workbook's dates, times and booleans take the same road as those of a text file."""
+    if isinstance(cell, datetime.timedelta):
+        minutes, seconds = divmod(cell.total_seconds(), 60)
+        return f"{minutes // 60:.0f}:{minutes % 60:02.0f}:{seconds:09.6f}"
+    if isinstance(cell, datetime.date | datetime.time | bool):
+        return str(cell).removesuffix(" 00:00:00")
+    return cell

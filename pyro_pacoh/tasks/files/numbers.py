@@ -1,0 +1,69 @@
+"""Numbers as people write them: 1,234.5 and 1.234,5 and 1 234,5 and (12) and 5 % and $3."""
+
+import re
+from collections.abc import Sequence
+
+_SYMBOLS = re.compile("US\\$|R\\$|CHF|EUR|USD|GBP|[$€£¥₹₩₽%]")
+_LOOKALIKES = str.maketrans("−–‒\u00a0\u202f\u2009’，．", "---   ',.")
+_PLAIN = re.compile(r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|inf(?:inity)?)", re.IGNORECASE)
+
+
+def _grouped(marks: str) -> re.Pattern[str]:
+    """An integer part in groups of three, or in the Indian way, followed by no further digit."""
+    mark = f"(?P<mark>[{marks} '])"
+    western = r"\d{3}(?:(?P=mark)\d{3})*"
+    indian = r"(?:\d\d(?P=mark))+\d{3}"
+    return re.compile(rf"[-+]?[1-9]\d{{0,2}}{mark}(?:{western}|{indian})(?!\d)")
+
+
+_GROUPED = {".": _grouped(","), ",": _grouped(".")}
+
+
+def parse_number(text: str, decimal: str) -> float | None:
+    """The value of `text` under a decimal mark, or None if it is no number.
+
+    >>> parse_number("1.234,5", ","), parse_number("(12.5%)", "."), parse_number("1,5", ".")
+    (1234.5, -0.125, None)
+    """
+    if decimal == "." and _PLAIN.fullmatch(text):
+        return float(text)
+    percent = "%" in text
+    text = _SYMBOLS.sub("", text.translate(_LOOKALIKES), count=1).strip()
+    if text.startswith("(") and text.endswith(")"):
+        text = "-" + text[1:-1].strip()
+    elif text.endswith("-"):
+        text = "-" + text[:-1]
+    text = text.replace("- ", "-", 1) if text.startswith("- ") else text
+    if whole := _GROUPED[decimal].match(text):
+        text = whole[0].replace(whole["mark"], "") + text[whole.end() :]
+    if decimal == ",":
+        text = text.translate(str.maketrans(",.", ".,"))
+    if not _PLAIN.fullmatch(text):
+        return None
+    # Moving the exponent keeps 12.3% equal to 0.123 in every bit.
+    return (
+        float(text + "e-2")
+        if percent and text[-1].isdigit() and "e" not in text.lower()
+        else float(text) / (100 if percent else 1)
+    )
+
+
+def parse_numbers(cells: Sequence[str | float], decimal: str) -> list[float] | None:
+    """All the cells as numbers, or None if one of them is not."""
+    numbers = []
+    for cell in cells:
+        number = parse_number(cell, decimal) if isinstance(cell, str) else cell
+        if number is None:
+            return None
+        numbers.append(number)
+    return numbers
+
+
+def is_number(cell: str | float) -> bool:
+    return any(parse_numbers([cell], decimal) for decimal in ".,")
+
+
+def symbol(cell: str | float) -> str:
+    """The currency or percent sign of a number, if it has one."""
+    found = _SYMBOLS.search(cell) if isinstance(cell, str) else None
+    return found[0] if found else ""
