@@ -228,11 +228,7 @@ def disguised_kind(texts: Sequence[str]) -> tuple[str, str]:
 
 
 def _bare(text: str) -> str:
-    """Without stray spaces, or the ="007" and '=1+1 that keep a spreadsheet from converting it."""
-    text = text.strip().strip("\u200b\u200e\u200f")
-    if text.startswith('="') and text.endswith('"'):
-        return text[2:-1]
-    return text[1:] if text.startswith("'") and re.match(r"'+[-+=@]", text) else text
+    return text.strip().strip("\u200b\u200e\u200f")  # spaces, and marks that have no width
 
 
 def _text(cell: Any) -> str:

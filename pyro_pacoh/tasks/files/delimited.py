@@ -33,9 +33,12 @@ def read_delimited(
     """The cells below the header, the separator, and the short rows as (line, cells)."""
     text = _decode(data, encoding).replace("\ufeff", "").rstrip("\x1a\x00")
     if "\x00" in text:
+        line = text.count("\n", 0, text.index("\x00")) + 1
         raise InputError(
-            "This is not a text file. Save it as CSV, .xlsx or Parquet, or pass encoding=."
+            f"Line {line} holds a NUL byte, so the file is damaged or is not text. Save it again "
+            "as CSV, .xlsx or Parquet, or pass encoding=."
         )
+    escaped = '="' in text or re.search("'[-+=@]", text)
     lines = io.StringIO(text, newline=None).readlines()
     del text
     candidates = {None: SEPARATORS, "tab": "\t", "\\t": "\t"}.get(sep, str(sep))
@@ -66,7 +69,16 @@ def read_delimited(
             row[:] = row[: len(header)] + [""] * (len(header) - len(row))
         parts.append(pd.DataFrame([row for _, row in chunk], index=[line for line, _ in chunk]))
     cells = pd.concat(parts) if parts else pd.DataFrame(columns=range(len(header)))
+    if escaped:
+        cells = cells.map(_unescape)
     return cells.set_axis(header, axis=1).rename_axis("line"), sep, short
+
+
+def _unescape(cell: str) -> str:
+    """Undo the ="007" and '=1+1 that keep a spreadsheet from converting a text."""
+    if cell.startswith('="') and cell.endswith('"') and cell.count('"') == 2:
+        return cell[2:-1]
+    return cell[1:] if re.match(r"'+[-+=@]", cell) else cell
 
 
 def _decode(data: bytes, encoding: str | None) -> str:
@@ -120,10 +132,10 @@ def _each_line(lines: list[str], sep: str) -> Iterator[list[str]]:
 def _rows(lines: list[str], sep: str, start: int) -> Iterator[tuple[int, list[str]]]:
     """The rows from line `start` on that hold something, each with its line number."""
     reader = _reader(lines[start:], sep)
-    done, width = start, 0
+    first, width = start, 0
     try:
         for row in reader:
-            first, done = done, start + reader.line_num
+            done = start + reader.line_num
             if done - first > 1 or done == len(lines):
                 _check_quotes(lines[first:done], sep, width)
             if "".join(row).strip():
@@ -131,9 +143,8 @@ def _rows(lines: list[str], sep: str, start: int) -> Iterator[tuple[int, list[st
                 yield first + 1, row
             first = done
     except csv.Error:
-        line = (first if done > start else start) + 1
         raise InputError(
-            f'A quotation mark (") on line {line} is not closed where it should be, so it would '
+            f'A quotation mark (") on line {first + 1} is not closed where it should be, so it would '
             "swallow what follows. Close it or remove it."
         ) from None
 

@@ -40,12 +40,9 @@ def parse_number(text: str, decimal: str) -> float | None:
         text = text.translate(str.maketrans(",.", ".,"))
     if not _PLAIN.fullmatch(text):
         return None
-    # Moving the exponent keeps 12.3% equal to 0.123 in every bit.
-    return (
-        float(text + "e-2")
-        if percent and text[-1].isdigit() and "e" not in text.lower()
-        else float(text) / (100 if percent else 1)
-    )
+    if percent and text[-1].isdigit() and "e" not in text.lower():
+        return float(text + "e-2")  # unlike a division, this makes 12.3% equal 0.123 in every bit
+    return float(text) / (100 if percent else 1)
 
 
 def parse_numbers(cells: Sequence[str | float], decimal: str) -> list[float] | None:

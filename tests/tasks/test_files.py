@@ -1,0 +1,232 @@
+import bz2
+import codecs
+import datetime
+import gzip
+import subprocess
+import sys
+
+import openpyxl
+import pandas as pd
+import pytest
+
+from pyro_pacoh import InputError, PacohWarning, Tasks
+from pyro_pacoh.tasks.files import read_table, write_table
+
+pytestmark = pytest.mark.filterwarnings("error::pyro_pacoh.PacohWarning")
+
+CLEAN = "id,x,y\n007,1.5,1200\nNA,2,-3.25\nMüller,0.125,4\n007,3,5\n"
+EXPECTED = [("007", 1.5, 1200), ("007", 3, 5), ("NA", 2, -3.25), ("Müller", 0.125, 4)]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, **options):
+        path = tmp_path / "table"
+        if isinstance(content, openpyxl.Workbook):
+            content.save(path)
+        else:
+            path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        tasks = Tasks.read(path, task="id", x="x", y="y", **options)
+        return list(tasks.to_frame().itertuples(index=False, name=None))
+
+    return read
+
+
+def with_inputs(*cells, sep="\t"):
+    return f"id{sep}x{sep}y\n" + "".join(f"a{sep}{cell}{sep}1\n" for cell in cells)
+
+
+def workbook(*sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for i, rows in enumerate(sheets):
+        sheet = book.create_sheet(f"S{i}")
+        for row in rows:
+            sheet.append(row)
+    return book
+
+
+SAME = {
+    "clean": CLEAN,
+    "semicolons and decimal commas": CLEAN.replace(",", ";").replace(".", ","),
+    "tabs": CLEAN.replace(",", "\t"),
+    "pipes": CLEAN.replace(",", " | "),
+    "aligned with spaces": CLEAN.replace(",", "   "),
+    "R's row names": '"id" "x" "y"\n'
+    + "".join(f'"{i}" "{a}" {x} {y}\n' for i, (a, x, y) in enumerate(EXPECTED)),
+    "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "Windows-1252": CLEAN.encode("cp1252"),
+    "UTF-16": CLEAN.encode("utf-16"),
+    "UTF-16 without a mark": CLEAN.encode("utf-16-be"),
+    "UTF-32": codecs.BOM_UTF32_LE + CLEAN.encode("utf-32-le"),
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "title": 'Study of x, 5" disks; 2024\n\n,,\n' + CLEAN,
+    "Excel's hint": "sep=;\n" + CLEAN.replace(",", ";"),
+    "empty rows": CLEAN.replace("\n", "\n\n,,\n"),
+    "empty columns": "".join(f",{line},,\n" for line in CLEAN.splitlines()),
+    "trailing separators": CLEAN.replace("\n", ",\n").replace("y,", "y"),
+    "names": CLEAN.replace("id,x,y", " ID ,X\u00a0,Y"),
+    "stray spaces": CLEAN.replace("007,3", " 007 , 3"),
+    "thousands": CLEAN.replace("1200", '"1,200"'),
+    "text formula": CLEAN.replace("007", '="007"'),
+    "a note with a line break": CLEAN.replace("\n", ',"two,\nlines"\n'),
+    "gzip": gzip.compress(CLEAN.encode(), mtime=0),
+    "bzip2": bz2.compress(CLEAN.encode()),
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_gives_the_clean_result(read, name):
+    assert read(SAME[name]) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("cells", "options", "expected"),
+    [
+        (["1,234.5", "1,000"], {}, [1234.5, 1000]),
+        (["1.234,5", "1.000"], {}, [1234.5, 1000]),
+        (["1\u202f234,5", "1'000", "1.000.000"], {}, [1234.5, 1000, 1e6]),
+        (["12,34,567"], {}, [1234567]),
+        (["−1", "(2.5)", "3-", "+4", "1E-3", ".5"], {}, [-1, -2.5, -3, 4, 0.001, 0.5]),
+        (["1,5E+03"], {}, [1500]),
+        (["12.3%", "5 %", "0"], {}, [0.123, 0.05, 0]),
+        (["$1,200.50", "-$3", "($4)"], {}, [1200.5, -3, -4]),
+        (["1.234", "2.500"], {}, [1.234, 2.5]),
+        (["1,234"], {"decimal": ","}, [1.234]),
+        (["1,234"], {"decimal": "."}, [1234]),
+        (["TRUE", "false", "Wahr"], {}, [True, False, True]),
+        (["007", "2"], {"categorical": ["X"]}, ["007", "2"]),
+        (["7:30", "1:15 pm"], {}, [pd.Timedelta(hours=7.5), pd.Timedelta(hours=13.25)]),
+    ],
+)
+def test_spellings_of_values(read, cells, options, expected):
+    assert [x for _, x, _ in read(with_inputs(*cells), **options)] == expected
+
+
+@pytest.mark.parametrize(
+    ("cells", "options"),
+    [
+        (["2024-02-01", "2024-02-13 00:00:00"], {}),
+        (["2024/2/1", "2024.02.13"], {}),
+        (["01/02/2024", "13/02/2024"], {}),
+        (["2/1/24", "2/13/24 12:00 AM"], {}),
+        (["1.2.2024", "13.02.2024"], {}),
+        (["1 Feb 2024", "February 13, 2024"], {}),
+        (["01-Feb-24", "13FEB2024"], {}),
+        (["2024-02-01T01:00+01:00", "2024-02-13T00:00Z"], {}),
+        (["24/02/01", "24/02/13"], {"dates": "ymd"}),
+        (["20240201", "20240213"], {"dates": "ymd"}),
+        (["2024 d32", "2024 d44"], {"dates": "%Y d%j"}),
+    ],
+)
+def test_spellings_of_dates(read, cells, options):
+    days = [x for _, x, _ in read(with_inputs(*cells), **options)]
+    assert days == [pd.Timestamp(2024, 2, 1), pd.Timestamp(2024, 2, 13)]
+
+
+REFUSED = [
+    (with_inputs("1,234", "5"), r"'1,234'.*line 2.*1234 or 1.234.*decimal="),
+    (with_inputs("1.234", sep=";"), "decimal="),
+    (with_inputs("950", "1.200"), "decimal="),
+    (with_inputs("1.5", "2.5", "3,5"), r"'3,5'.*line 4.*decimal mark"),
+    (with_inputs("01/02/2024", "03/02/2024"), "dates='dmy' or dates='mdy'"),
+    (with_inputs("24/02/01", "24/02/13"), "dates='ymd'"),
+    (with_inputs("13/02/2024", "02/13/2024"), "not a date like the others"),
+    (with_inputs("2024-02-01", "2024-02-30"), r"'2024-02-30'.*line 3"),
+    (with_inputs("2024-02-01 10:00", "2024-02-01 10:00Z"), "zone"),
+    (with_inputs("3 März 2024", "4 März 2024"), "dates="),
+    (with_inputs("1", "2", "<0.5"), r"'<0.5' at task 'a', line 4.*categorical="),
+    (with_inputs("1 kg", "2.5 kg"), "units"),
+    (with_inputs("5%", "0.3"), "one unit"),
+    (with_inputs("$5", "€3"), "one unit"),
+    (with_inputs("1", "#N/A"), r"'x'.*task 'a', line 3.*drop_missing=True"),
+    (with_inputs("1", "inf"), "infinite"),
+    ("id,x,y\na,1,2\n,3,4\n", r"'id'.*line 3"),
+    ("id,x,y\na,1,5,2\n", "Line 2 has 4 cells"),
+    ("id,x,y\na,1,2\nb,3\n", r"'y'.*line 3"),
+    ('id,x,y,note\na,1,2,"open\nb,3,4,\nc,5,6,\n', "quotation mark.*line 2"),
+    ('id,x,y,note\na,1,2,ok\nb,3,4,"\nc,5,6,"\n', "quotation mark.*line 3"),
+    ('id,x,y\na,1,2\nb,3,"4', "quotation mark.*line 3"),
+    ("id,x,y\na,1,2\nTotal,1,2\n", "summary"),
+    ("id,x,x,y\na,1,2,3\n", "2 columns are called 'x'"),
+    ("Title\nid;xx;y\na;1;2\n", "no column 'x' among 'id', 'xx', 'y'"),
+    ("id,x,y\n", "no rows"),
+    ("", "empty"),
+    (b"\x89PNG\r\n\x1a\n\x00\x00\x00\rIHDR" + bytes(range(256)), "Line 3 holds a NUL byte"),
+    (b"\xd0\xcf\x11\xe0rest", r"old \.xls"),
+    (b"PK\x03\x04cut short", "damaged"),
+    (gzip.compress(CLEAN.encode())[:-9], "damaged"),
+    (pd.DataFrame({"id": [1]}).to_parquet()[:-9], "damaged"),
+]
+
+
+@pytest.mark.parametrize(("content", "message"), REFUSED, ids=[message for _, message in REFUSED])
+def test_what_is_ambiguous_or_damaged_is_refused(read, content, message):
+    with pytest.raises(InputError, match=message):
+        read(content)
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message", "rows"),
+    [
+        (CLEAN + CLEAN, {}, "repeats of the header", 8),
+        (CLEAN + "b,,1\n", {"drop_missing": True}, "1 of 5 rows", 4),
+        (CLEAN, {"drop_missing": True, "missing": [1200]}, "1 of 4 rows", 3),
+        (CLEAN + "müller,1,1\n", {}, "'Müller' and 'müller'", 5),
+        ("id,x,y,z\na,1,2,3\na,2,3\n", {}, "Line 3 has only 3 cells", 2),
+        (with_inputs("EU", "NA"), {}, "read as a category", 2),
+        (with_inputs("20240201"), {}, "looks like a date", 1),
+        ("id,x,y\nМосква,1,2\n".encode("cp1251"), {}, "encoding=", 1),
+    ],
+)
+def test_nothing_doubtful_passes_in_silence(read, content, options, message, rows):
+    with pytest.warns(PacohWarning, match=message):
+        assert len(read(content, **options)) == rows
+
+
+def test_one_column_settles_the_decimal_mark_of_another(read):
+    assert read("id;x;y\na;1.234;0,5\n") == [("a", 1234, 0.5)]
+    assert read("id;x;y\na;1.234;0.5\n") == [("a", 1.234, 0.5)]
+
+
+def test_a_workbook_as_people_lay_it_out(read):
+    rows = [[7, 1.5, 1200], [None, 3, "5"], [], ["NA", 2, "-3,25"], ["Müller", 0.125, 4]]
+    book = workbook([["Read me"]], [["Title"], [], ["ID", " x", "y"], *rows])
+    book["S1"]["A4"].number_format = "000"
+    book["S1"].merge_cells("A4:A5")
+    assert read(book) == EXPECTED
+
+
+def test_sheets_and_dates_of_a_workbook(read):
+    day = datetime.datetime(2024, 2, 1, 6)
+    book = workbook([["id", "x", "y"], [1, 2, 3]], [["id", "x", "y"], [4, day, 6]])
+    with pytest.raises(InputError, match=r"'S0', 'S1'.*sheet="):
+        read(book)
+    assert read(book, sheet="s1") == [("4", day, 6)]
+
+
+def test_parquet_keeps_its_types(read):
+    frame = pd.DataFrame(EXPECTED, columns=["ID", "x", "y"])
+    assert read(frame.set_index("ID").to_parquet()) == EXPECTED
+    with pytest.raises(InputError, match="categorical="):
+        read(frame.astype({"x": str}).to_parquet())
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".tsv", ".xlsx", ".parquet"])
+def test_labels_are_written_as_text_and_read_back(tmp_path, suffix):
+    labels = ["007", "NA", "=1+1", "<b>", "@me", "-5", "'=x", 'a,"b"', "Köln"]
+    path = tmp_path / f"out{suffix}"
+    write_table(pd.DataFrame({"id": labels, "y": 0.1}), path)
+    if suffix == ".xlsx":
+        cells = openpyxl.load_workbook(path).active["A"][1:]
+        assert [(cell.value, cell.data_type) for cell in cells] == [(a, "s") for a in labels]
+    if suffix == ".csv":
+        assert "\n'=1+1," in path.read_text("utf-8")
+    table = read_table(path, "id", {"y": None})
+    assert table.values.to_dict("list") == {"id": labels, "y": [0.1] * len(labels)}
+
+
+def test_the_reader_does_not_load_torch():
+    code = "import sys, pyro_pacoh.tasks.files; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
