@@ -1,5 +1,6 @@
 """Synthetic environments, and readers of the public data sets that the papers use."""
 
+from .characters import omniglot
 from .environment import Environment
 from .grouped import GROUPED_TABLES, grouped_table
 from .public import Benchmark, berkeley, physionet
@@ -17,5 +18,6 @@ __all__ = [
     "Sinusoid",
     "berkeley",
     "grouped_table",
+    "omniglot",
     "physionet",
 ]
