@@ -144,8 +144,8 @@ def _rows(lines: list[str], sep: str, start: int) -> Iterator[tuple[int, list[st
             first = done
     except csv.Error:
         raise InputError(
-            f'A quotation mark (") on line {first + 1} is not closed where it should be, so it would '
-            "swallow what follows. Close it or remove it."
+            f'A quotation mark (") on line {first + 1} is not closed where it should be, so it '
+            "would swallow what follows. Close it or remove it."
         ) from None
 
 

@@ -1,5 +1,6 @@
 """Numbers as people write them: 1,234.5 and 1.234,5 and 1 234,5 and (12) and 5 % and $3."""
 
+import contextlib
 import re
 from collections.abc import Sequence
 
@@ -47,6 +48,10 @@ def parse_number(text: str, decimal: str) -> float | None:
 
 def parse_numbers(cells: Sequence[str | float], decimal: str) -> list[float] | None:
     """All the cells as numbers, or None if one of them is not."""
+    texts = list(map(str, cells))
+    if re.fullmatch(rf"[-+0-9eE{decimal}]*", "".join(texts)):  # the common case, done quickly
+        with contextlib.suppress(ValueError):
+            return [float(text.replace(",", ".")) for text in texts]
     numbers = []
     for cell in cells:
         number = parse_number(cell, decimal) if isinstance(cell, str) else cell
