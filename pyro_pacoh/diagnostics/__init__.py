@@ -1,0 +1,1 @@
+"""Reading a fit: scores, ArviZ, checks, plots and model selection."""

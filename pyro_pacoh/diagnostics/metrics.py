@@ -1,0 +1,182 @@
+"""Scores of predictions on held-out points."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+from tqdm.auto import tqdm
+
+from ..errors import InputError
+from ..model.adaptation import Adaptation
+from ..posterior.prediction import Prediction
+from ..tasks import Episodes, Tasks
+
+if TYPE_CHECKING:
+    from ..posterior.hyper import HyperPosterior
+
+LEVELS = np.linspace(0.05, 0.95, 20)
+_CONFIDENCE_BINS = 20
+_TASKS_AT_ONCE = 2000
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scores(Mapping[str, float]):
+    """Scores by name, as `scores["rmse"]` or `scores.rmse`, in the data's units.
+
+    Regression has `rmse`, `log_density`, `calibration_error` and `coverage`; classification has
+    `accuracy`, `log_density` and `calibration_error`. Each is computed for every task and then
+    averaged. A task's errors are correlated, so even a perfect predictor has a calibration error
+    above 0; `pooled_calibration_error` and `pooled_coverage` take all points together.
+
+    Attributes:
+        per_task: one row for each task, by label.
+    """
+
+    per_task: pd.DataFrame
+    pooled: Mapping[str, float]
+
+    @property
+    def standard_errors(self) -> pd.Series:
+        """The standard error of each average over tasks."""
+        return self.per_task.sem()
+
+    @property
+    def goodness(self) -> float:
+        """One figure to maximise: the log density, or minus the RMSE of a point predictor."""
+        return self["log_density"] if "log_density" in self else -self["rmse"]
+
+    def __getitem__(self, name: str) -> float:
+        return self.pooled[name] if name in self.pooled else float(self.per_task[name].mean())
+
+    def __getattr__(self, name: str) -> float:
+        if name.startswith("_") or name in ("per_task", "pooled") or name not in self:
+            raise AttributeError(f"There is no score named {name!r}.")
+        return self[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*self.per_task, *self.pooled])
+
+    def __len__(self) -> int:
+        return self.per_task.shape[1] + len(self.pooled)
+
+    def __repr__(self) -> str:
+        errors = self.standard_errors.dropna().map(" ± {:.2g}".format)
+        lines = [f"  {name:<25}{value:>9.4g}{errors.get(name, '')}" for name, value in self.items()]
+        return "\n".join([f"Scores on {len(self.per_task):,} tasks", *lines])
+
+
+def as_episodes(
+    tasks: Tasks | Episodes, context_size: float | None, by: str, seed: int | None
+) -> Episodes:
+    """Episodes as they are, and tasks split into context and query: in half by default."""
+    if isinstance(tasks, Tasks):
+        return tasks.split_points(0.5 if context_size is None else context_size, by, seed)
+    if not isinstance(tasks, Episodes):
+        raise InputError(
+            f"Expected Tasks or Episodes, not {type(tasks).__name__}. Make tasks with "
+            "Tasks.from_frame, Tasks.read or Tasks.from_arrays."
+        )
+    if context_size is not None:
+        raise InputError("Episodes are already split. Leave out context_size.")
+    return tasks
+
+
+def predictions(
+    posterior: "HyperPosterior",
+    episodes: Episodes,
+    adaptation: Adaptation | None = None,
+    seed: int | None = 0,
+    progress: bool = False,
+) -> Iterator[tuple[Prediction, Tasks]]:
+    """Predictions with their queries, some tasks at a time. Tasks with no query are left out."""
+    context, query = map(posterior.conformed, episodes)
+    if len(context) != len(query):
+        raise InputError(
+            f"There are {len(context)} contexts for {len(query)} queries. Give one each."
+        )
+    scored = np.flatnonzero(query.sizes)
+    if not len(scored):
+        raise InputError("No task has a point left to predict. Choose a smaller context_size.")
+    with tqdm(desc="scoring", total=len(scored), unit="task", disable=not progress) as bar:
+        for start in range(0, len(scored), _TASKS_AT_ONCE):
+            part = scored[start : start + _TASKS_AT_ONCE]
+            adapted = posterior.adapt_many(context[part], method=adaptation, seed=seed)
+            yield adapted.predict(query[part]), query[part]
+            bar.update(len(part))
+
+
+def evaluate(
+    posterior: "HyperPosterior",
+    episodes: Episodes,
+    level: float,
+    adaptation: Adaptation,
+    seed: int | None,
+    progress: bool,
+) -> Scores:
+    """See `HyperPosterior.evaluate`."""
+    if not 0 < level < 1:
+        raise InputError(f"The level must lie between 0 and 1, such as 0.9, not {level!r}.")
+    stream = np.random.default_rng(seed)
+    tables, gaps, sizes = [], [], []
+    for prediction, query in predictions(posterior, episodes, adaptation, seed, progress):
+        if prediction.kind == "classes":
+            columns, gap = _classification(prediction, query)
+        else:
+            columns, gap = _regression(prediction, query, level, stream)
+        tables.append(pd.DataFrame(columns, pd.Index(query.labels, name="task")))
+        gaps.append(query.sizes @ gap)
+        sizes.append(query.sizes)
+    table, points, pooled = pd.concat(tables), np.concatenate(sizes), {}
+    if "calibration_error" in table:
+        pooled["pooled_calibration_error"] = float(np.abs(sum(gaps) / points.sum()).sum())
+    if "coverage" in table:
+        pooled["pooled_coverage"] = float(np.average(table["coverage"], weights=points))
+    return Scores(table, pooled)
+
+
+def ranks(prediction: Prediction, query: Tasks, stream: np.random.Generator) -> np.ndarray:
+    """The CDF at each true target, spread over its jump for counts: uniform if calibrated."""
+    upper = prediction.cdf(query.y)
+    if prediction.kind == "continuous":
+        return upper
+    return upper - stream.random(upper.shape) * (upper - prediction.cdf(query.y - 1))
+
+
+def _regression(
+    prediction: Prediction, query: Tasks, level: float, stream: np.random.Generator
+) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """Each task's scores, and the signed terms whose sizes add up to its calibration error."""
+    columns = {"rmse": np.sqrt(task_means((prediction.mean - query.y.numpy()) ** 2, query))}
+    if prediction.kind == "point":
+        return columns, np.zeros((len(query), 0))
+    cdf = ranks(prediction, query, stream)
+    gap = np.stack([task_means(cdf <= q, query) - q for q in LEVELS], -1) / len(LEVELS)
+    return columns | {
+        "log_density": task_means(prediction.log_prob(query.y), query),
+        "calibration_error": np.abs(gap).sum(-1),
+        "coverage": task_means(np.abs(cdf - 0.5) <= level / 2, query),
+    }, gap
+
+
+def _classification(
+    prediction: Prediction, query: Tasks
+) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """Likewise, with the expected calibration error over equal bins of confidence."""
+    confidence = prediction.probabilities.max(-1)
+    correct = prediction.probabilities.argmax(-1) == query.y.numpy()
+    bins = np.minimum((confidence * _CONFIDENCE_BINS).astype(int), _CONFIDENCE_BINS - 1)
+    excess = correct - confidence
+    gap = np.stack([task_means(excess * (bins == b), query) for b in range(_CONFIDENCE_BINS)], -1)
+    return {
+        "accuracy": task_means(correct, query),
+        "log_density": task_means(prediction.log_prob(query.y), query),
+        "calibration_error": np.abs(gap).sum(-1),
+    }, gap
+
+
+def task_means(values: np.ndarray, tasks: Tasks) -> np.ndarray:
+    """The mean of one value a point, over each task's points and any target columns."""
+    by_point = values.reshape(len(values), -1).mean(-1)
+    return np.add.reduceat(by_point, tasks.offsets[:-1]) / tasks.sizes

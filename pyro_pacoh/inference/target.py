@@ -1,0 +1,106 @@
+"""The density that a method approximates."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..errors import warn
+from ..runtime.batching import over_rows
+from ..runtime.tracing import PyroModel, RunAt, RunTypical
+
+
+@dataclass(frozen=True)
+class Target:
+    """An unnormalised density over unconstrained vectors, or a batch of independent ones.
+
+    Methods work on u, where z = centre + spread · u, so that one learning rate suits sites of any
+    units. A tensor of P points has shape (*batch, P, D).
+
+    Attributes:
+        log_joint: maps z of shape (*batch, P, D) to log densities of shape (*batch, P).
+        centre, spread: those of the model's prior, of shape (*batch, 1, D).
+        jitter: how far from the centre a search starts, in units of the spread.
+        vectorize: whether the model behind it runs under `vmap`.
+    """
+
+    log_joint: Callable[[Tensor], Tensor]
+    centre: Tensor
+    spread: Tensor
+    jitter: float = 0.1
+    vectorize: bool = True
+
+    @classmethod
+    def of(
+        cls,
+        model: PyroModel,
+        frame: tuple[Tensor, Tensor] | None = None,
+        jitter: float = 0.1,
+        vectorize: bool | None = None,
+    ) -> "Target":
+        """The posterior of a Pyro model.
+
+        `frame` is the centre and spread, by default those of the model's prior. With
+        `vectorize=None`, `vmap` is tried before a loop.
+        """
+        centre, spread = frame or frame_of(model)
+
+        def log_joint(z: Tensor) -> Tensor:
+            run = RunAt(z)
+            run.call(model)
+            return run.log_joint()
+
+        if vectorize is None:
+            vectorize = can_vectorize(lambda: over_rows(log_joint, centre.expand(2, -1)))
+        batched = partial(over_rows, log_joint, vectorize=vectorize)
+        return cls(batched, centre, spread, jitter, vectorize)
+
+    @property
+    def size(self) -> int:
+        """D, the number of coordinates."""
+        return self.centre.shape[-1]
+
+    def unstandardise(self, u: Tensor) -> Tensor:
+        """The z that u stands for."""
+        return torch.addcmul(self.centre, self.spread, u)
+
+    def log_density(self, u: Tensor) -> Tensor:
+        """The log density at u, up to a constant."""
+        return self.log_joint(self.unstandardise(u))
+
+    def score(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        """The log density at u and its gradient, both detached."""
+        with torch.enable_grad():
+            u = u.detach().requires_grad_()
+            value = self.log_density(u)
+            (gradient,) = torch.autograd.grad(value.sum(), u)
+        return value.detach(), gradient
+
+    def start(self, count: int) -> Tensor:
+        """Starting points. A batch shares them, so no result depends on its neighbours."""
+        noise = torch.randn(count, self.size, dtype=self.centre.dtype, device=self.centre.device)
+        return self.jitter * noise.expand(*self.centre.shape[:-2], -1, -1)
+
+
+def frame_of(model: PyroModel) -> tuple[Tensor, Tensor]:
+    """The centre and the spread of a model's latent sites, each of shape (1, D)."""
+    run = RunTypical()
+    run.call(model)
+    centre, spread = run.centre_and_spread()
+    return centre.detach()[None], spread.detach()[None]
+
+
+def can_vectorize(trial: Callable[[], object]) -> bool:
+    """Try a batched run of code that is known to run unbatched, and say so if it fails."""
+    try:
+        trial()
+    except (RuntimeError, ValueError, TypeError) as error:
+        warn(
+            "The model cannot be batched, so it runs in a loop, which is far slower. The usual "
+            "causes are an `if` on a tensor (use torch.where), .item() and NumPy calls. "
+            f"torch said: {str(error).splitlines()[0]}"
+        )
+        return False
+    return True

@@ -1,0 +1,64 @@
+"""Mean-field variational inference."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..settings import check_count, check_positive
+from .method import Ascent, GradientMethod
+from .target import Target
+
+_HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+
+
+@dataclass(frozen=True)
+class VI(GradientMethod):
+    """A diagonal Gaussian q in unconstrained space that maximises E_q ln p + H(q).
+
+    Args:
+        samples: draws from q in each step, taken in mirrored pairs.
+        initial_scale: the first standard deviation of q, as a share of the prior's spread.
+    """
+
+    samples: int = 8
+    initial_scale: float = 0.1
+
+    name = "vi"
+    has_density = True
+
+    def __post_init__(self) -> None:
+        check_count("samples", self.samples)
+        check_positive("initial_scale", self.initial_scale)
+
+    def start(self, target: Target) -> Tensor:
+        """Two rows: the mean, and the log of the standard deviation."""
+        loc = target.start(1)
+        return torch.cat([loc, torch.full_like(loc, math.log(self.initial_scale))], -2)
+
+    def ascent(self, target: Target) -> Ascent:
+        log_spread = target.spread.log().sum((-2, -1))
+
+        def elbo(parameters: Tensor) -> tuple[Tensor, Tensor]:
+            loc, log_scale = parameters.split(1, -2)
+            offsets = log_scale.exp() * mirrored_noise((self.samples, target.size), loc)
+            value, score = target.score(loc + offsets)
+            entropy = (log_scale + _HALF_LOG_2PI + 0.5).sum((-2, -1)) + log_spread
+            gradient = torch.stack([score.mean(-2), (score * offsets).mean(-2) + 1], -2)
+            return value.mean(-1) + entropy, gradient
+
+        return elbo
+
+    def draw(self, parameters: Tensor, size: int, count: int) -> tuple[Tensor, Tensor]:
+        loc, log_scale = parameters.split(1, -2)
+        noise = torch.randn(count, size, dtype=loc.dtype, device=loc.device)
+        log_density = -(noise.square() / 2 + log_scale + _HALF_LOG_2PI).sum(-1)
+        return loc + log_scale.exp() * noise, log_density
+
+
+def mirrored_noise(shape: tuple[int, ...], like: Tensor) -> Tensor:
+    """Standard normal draws of shape (..., count, size) in pairs ±ε, which cancel odd errors."""
+    *batch, count, size = shape
+    half = torch.randn(*batch, (count + 1) // 2, size, dtype=like.dtype, device=like.device)
+    return torch.cat([half, -half], -2)[..., :count, :]

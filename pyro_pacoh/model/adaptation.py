@@ -1,0 +1,79 @@
+"""How a new task's Gibbs posterior is found."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ..errors import ModelError
+from ..inference.method import GradientMethod, Schedule
+from ..inference.target import Target
+from ..runtime.tracing import Sites
+from ..settings import Settings, check_count
+from ..tasks import Batch
+from .predictive import Adapted, Sampled
+
+if TYPE_CHECKING:
+    from .base import Model
+
+
+class Adaptation(Settings, ABC):
+    """A way from K priors and B contexts to their K·B Gibbs posteriors."""
+
+    def check(self, model: "Model") -> None:
+        """Refuse a model for which this cannot work."""
+
+    @abstractmethod
+    def adapt(self, model: "Model", phis: Sites, context: Batch, power: Tensor) -> Adapted:
+        """Adapt with each likelihood to its `power`, (B,). `phis` has K priors on a first axis."""
+
+
+def gibbs_target(model: "Model", phis: Sites, batch: Batch, power: Tensor) -> Target:
+    """The Gibbs posteriors of all priors and tasks as one target of batch shape (K, B).
+
+    A search starts with the prior's own spread.
+    """
+    hypotheses = model.hypotheses
+
+    def one_prior(phi: Sites, z: Tensor) -> Tensor:
+        log_prior, log_likelihood = hypotheses.score(phi, z, batch)
+        return log_prior + power[:, None] * log_likelihood
+
+    with torch.no_grad():
+        centre, spread = hypotheses.over(lambda phi: hypotheses.typical(phi, batch), phis)
+    return Target(
+        lambda z: hypotheses.over(one_prior, phis, z), centre[:, :, None], spread[:, :, None], 1.0
+    )
+
+
+@dataclass(frozen=True)
+class Optimised(Adaptation):
+    """The Gibbs posterior by `SVGD`, `VI` or `MAP`, started from the prior.
+
+    Args:
+        learning_rate: in units of the prior's spread.
+        draws: the most hypotheses kept for each prior and task.
+    """
+
+    method: GradientMethod
+    steps: int = 300
+    learning_rate: float = 0.15
+    draws: int = 64
+
+    def __post_init__(self) -> None:
+        check_count("draws", self.draws)
+        Schedule(self.steps, self.learning_rate)
+        if not isinstance(self.method, GradientMethod):
+            raise ModelError(
+                f"{self.method!r} cannot be batched over priors and tasks. Adapt by SVGD, VI or "
+                "MAP, or run Pyro's own MCMC on posterior.model.gibbs(phi, x, y)."
+            )
+
+    def adapt(self, model: "Model", phis: Sites, context: Batch, power: Tensor) -> Adapted:
+        target = gibbs_target(model, phis, context, power)
+        parameters = self.method.solve(target, Schedule(self.steps, self.learning_rate))
+        z = target.unstandardise(self.method.draw(parameters, target.size, self.draws)[0])
+        return Sampled(model, phis, context, z.new_full(z.shape[:-1], -math.log(z.shape[-2])), z)

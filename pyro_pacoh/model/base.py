@@ -1,0 +1,236 @@
+"""What every model is: a hyper-prior, a prior and a likelihood, as Pyro code."""
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, is_dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError, ModelError
+from ..inference.method import Method
+from ..inference.svgd import SVGD
+from ..runtime.isolation import isolated
+from ..runtime.tracing import PyroModel, Sites
+from ..settings import Settings, check_dtype
+from ..tasks import Batch, Scaling, Tasks
+from .adaptation import Adaptation, Optimised
+from .data import DataSpec
+from .evidence import Evidence, Exact, ImportanceSampling, PriorSampling
+from .hypotheses import Hypotheses
+from .objectives import Objective, objective_named
+from .predictive import Adapted
+from .temperatures import Temperatures
+from .views import MetaTarget, generative_model, gibbs_model
+
+# A Laplace proposal needs a Hessian for every prior and task, at every step.
+_MOST_FOR_LAPLACE = 32
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """How a model is best fitted. Each can be overridden in `fit`.
+
+    Attributes:
+        methods: what the names "svgd", "vi" and so on mean for this model. The first is used
+            when none is asked for.
+        learning_rate: in units of the hyper-prior's spread.
+        jitter: how far from the hyper-prior's centre a fit starts, in the same units.
+        priors: how many draws of φ a prediction mixes, at most.
+    """
+
+    methods: tuple[Method, ...] = (SVGD(),)
+    steps: int = 600
+    learning_rate: float = 0.1
+    batch_size: int = 32
+    jitter: float = 0.1
+    lam: float | str = math.inf
+    priors: int = 32
+
+
+class Model(Settings, ABC):
+    """A family of priors over hypotheses, with a hyper-prior over the family.
+
+    A subclass fills in `hyper_prior`, `prior` and `likelihood` for one φ and one task, and may
+    add closed forms. Throughout, `phi` maps the hyper-prior's site names to values. Sizes come
+    from the data: `bind` returns a copy that has them, in `self.data`.
+    """
+
+    _data: DataSpec | None = None
+
+    @abstractmethod
+    def hyper_prior(self) -> Sites:
+        """Draw φ with `pyro.sample`, and return every latent site's value by its name."""
+
+    @abstractmethod
+    def prior(self, phi: Sites, x: Tensor, covariates: Tensor) -> Any:
+        """Draw a hypothesis for the task with inputs x, of shape (m, *x_shape)."""
+
+    @abstractmethod
+    def likelihood(self, hypothesis: Any, x: Tensor, y: Tensor | None = None) -> Any:
+        """Observe y, of shape (m, *y_shape), or draw it."""
+
+    # The Pyro models that the three functions make.
+
+    def meta(
+        self,
+        tasks: Tasks,
+        *,
+        lam: float | str | None = None,
+        beta: float | None = None,
+        objective: str | Objective = "pacoh",
+        context_size: int | None = None,
+        batch_size: int | None = None,
+    ) -> MetaTarget:
+        """The hyper-posterior 𝒫(φ) exp(Σ w_i ln Z_i(φ)), as a Pyro model with no arguments.
+
+        With a `batch_size` the tasks are subsampled. Without one, an estimator uses the same
+        random numbers at each call, so that the density is deterministic, as NUTS needs.
+        """
+        model = self if self._data else self.bind(tasks)
+        tasks = tasks.conform(model.data.schema)
+        with isolated(0):
+            lam = model.defaults(tasks).lam if lam is None else lam
+            objective = objective_named(objective).complete(model, tasks, context_size)
+        temperatures = Temperatures.of(tasks.sizes, lam, beta)
+        return MetaTarget(model, tasks, objective, temperatures, batch_size, batch_size is None)
+
+    def gibbs(
+        self,
+        phi: Mapping[str, Any],
+        x: Any,
+        y: Any,
+        *,
+        beta: float | None = None,
+        covariates: Any = None,
+    ) -> PyroModel:
+        """One task's Gibbs posterior P_φ(h) exp(−β L̂(h)), as a Pyro model with no arguments.
+
+        β is the number of points by default. A fitted posterior's `model` scales the data as the
+        fit did; any other takes them as they are.
+        """
+        model = self
+        if not self._data:
+            described = None if covariates is None else [covariates]
+            task = Tasks.from_arrays([(x, y)], covariates=described)
+            model = self.bind(task, scaling=Scaling.identity(task.schema))
+        batch = model.data.batch(model.data.schema.task(x, y, covariates))
+        return gibbs_model(model, phi, batch, beta)
+
+    def generative(self, tasks: Tasks, *, observed: bool = False) -> PyroModel:
+        """The process φ → h → y at the tasks' inputs, as a Pyro model with no arguments.
+
+        Task i's sites are named "task{i}/…", and "y" holds all targets in the data's units. With
+        `observed` it is the full hierarchical model of the tasks' own targets.
+        """
+        model = self if self._data else self.bind(tasks)
+        return generative_model(model, tasks.conform(model.data.schema), observed)
+
+    # Sizes, scaling and number format.
+
+    def bind(
+        self,
+        tasks: Tasks,
+        *,
+        scaling: Scaling | None = None,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+    ) -> Self:
+        """A copy of this model for data like `tasks`, checked against them."""
+        check_training_tasks(tasks)
+        with isolated(0):
+            dtype = dtype or self.default_dtype()
+            check_dtype(dtype)
+            scaling = scaling or self.learn_scaling(tasks)
+            data = DataSpec(tasks.schema, scaling, dtype, torch.device(device or "cpu"))
+            model = self.attach(replace(data, facts=self.attach(data).inspect(tasks)))
+        model.check_targets(tasks)
+        return model
+
+    def attach(self, data: DataSpec) -> Self:
+        """A copy of this model for data that are only described, as in a saved prior."""
+        model = replace(self) if is_dataclass(self) else copy.copy(self)
+        object.__setattr__(model, "_data", data)
+        return model
+
+    @property
+    def data(self) -> DataSpec:
+        """What the model knows of its data."""
+        if self._data is None:
+            raise ModelError(
+                f"{type(self).__name__} takes its sizes from the data. Call model.bind(tasks), or "
+                "use a fitted posterior's .model."
+            )
+        return self._data
+
+    def default_dtype(self) -> torch.dtype:
+        """The precision used when `fit` is not given one."""
+        return torch.float64
+
+    def learn_scaling(self, tasks: Tasks) -> Scaling:
+        """The units in which the model wants its data."""
+        return Scaling.learn(tasks)
+
+    def inspect(self, tasks: Tasks) -> dict[str, Any]:
+        """Refuse tasks that do not suit the model, and return what to remember in `data.facts`."""
+        return {}
+
+    def check_targets(self, tasks: Tasks) -> None:
+        """Refuse targets, of training tasks or of contexts, that the likelihood cannot produce."""
+
+    # What a family may know better than the generic path does.
+
+    def defaults(self, tasks: Tasks) -> Defaults:
+        """The settings of a fit that asks for none."""
+        return Defaults()
+
+    @property
+    def hypotheses(self) -> Hypotheses:
+        """The prior and the likelihood, batched over tasks and hypotheses."""
+        return Hypotheses(self)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether `log_evidence` and `condition` exist."""
+        return False
+
+    def log_evidence(self, phi: Sites, batch: Batch, power: Tensor) -> Tensor:
+        """ln Z of each task in closed form, with its likelihood to the `power`; both are (B,)."""
+        raise NotImplementedError
+
+    def condition(self, phis: Sites, context: Batch, power: Tensor) -> Adapted:
+        """The Gibbs posteriors in closed form, for K priors along the first axis of `phis`."""
+        raise NotImplementedError
+
+    def default_evidence(self) -> Evidence:
+        """The estimator of ln Z that suits the model."""
+        if self.is_exact:
+            return Exact()
+        small = self.hypotheses.size() <= _MOST_FOR_LAPLACE
+        return ImportanceSampling() if small else PriorSampling()
+
+    def default_adaptation(self) -> Adaptation:
+        """The way to a new task's Gibbs posterior that suits the model."""
+        evidence = self.default_evidence()
+        return Optimised(SVGD()) if isinstance(evidence, PriorSampling) else evidence
+
+    def readable(self, phi: Sites) -> Sites:
+        """The quantities of one prior that a person would look at, by name."""
+        return phi
+
+
+def check_training_tasks(tasks: Tasks) -> None:
+    """Refuse anything but tasks that each have a point."""
+    if not isinstance(tasks, Tasks):
+        raise InputError(
+            f"Expected Tasks, not {type(tasks).__name__}. Make them with Tasks.from_frame, "
+            "Tasks.read or Tasks.from_arrays."
+        )
+    if not len(tasks):
+        raise InputError("There are no tasks to learn from. Give at least one.")
+    if not tasks.sizes.all():
+        label = tasks[int(tasks.sizes.argmin())].label
+        raise InputError(f"Task {label!r} has no points. Use tasks[tasks.sizes > 0].")

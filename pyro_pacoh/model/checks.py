@@ -1,0 +1,252 @@
+"""One careful run of a user's model, before the quick ones that check nothing."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyro
+import torch
+from torch import Tensor
+from torch.distributions import constraints
+
+from ..errors import InputError, ModelError, PacohError
+from ..inference.target import can_vectorize, frame_of
+from ..runtime import distributions
+from ..runtime.batching import over_rows
+from ..runtime.isolation import validation
+from ..runtime.tracing import Run, RunAt, Site, Sites
+from ..tasks import Batch, Tasks
+
+if TYPE_CHECKING:
+    from .base import Model
+
+_PADDING = 3
+
+
+def check_arguments(name: str, function: Any, count: int, wanted: str) -> None:
+    """Refuse a function that cannot be called with `count` arguments."""
+    try:
+        inspect.signature(getattr(function, "forward", function)).bind(*range(count))
+    except TypeError:
+        raise ModelError(f"{name} must be a function of {wanted}, not {function!r}.") from None
+
+
+@contextmanager
+def blaming(culprit: str, advice: str = "") -> Iterator[None]:
+    """Report an error in the user's code as a mistake in that part of the model."""
+    try:
+        yield
+    except PacohError:
+        raise
+    except Exception as error:
+        raise ModelError(f"{culprit} failed: {type(error).__name__}: {error} {advice}") from error
+
+
+def check_model(model: "Model", tasks: Tasks, parameters: list[str]) -> dict[str, Any]:
+    """Refuse a model with a mistake, and find out which shortcuts it allows."""
+    centre, spread = (vector[0].to(**model.data.like) for vector in frame_of(model.hyper_prior))
+    z = (centre + 0.1 * spread * torch.randn_like(centre)).requires_grad_()
+    with validation(True):
+        with blaming("hyper_prior"):
+            phi = RunAt(z).call(model.hyper_prior)
+        for position in (tasks.sizes.argmin(), _richest(tasks)):
+            task = Batch(*(part[0] for part in model.data.batch(tasks, [position])))
+            hypothesis, log_prior = _check_prior(model, phi, task)
+            returned, observed = _check_likelihood(model, hypothesis, task, tasks)
+    log_joint = log_prior + sum(site.log_prob().sum() for site in observed.values())
+    _check_used(log_joint, {name: phi[name] for name in parameters})
+    with torch.no_grad():
+        facts = _what_it_predicts(model, hypothesis, task, returned, observed)
+        facts["can_pad"] = _can_pad(model, hypothesis, task, observed)
+        return facts | _how_it_batches(model.attach(replace(model.data, facts=facts)), z, task)
+
+
+def _richest(tasks: Tasks) -> int:
+    """A large task whose inputs and targets vary, on which most mistakes show."""
+    largest = np.argsort(-tasks.sizes, kind="stable")[:100].tolist()
+    return next((i for i in largest if _varies(tasks[i].x) and _varies(tasks[i].y)), largest[0])
+
+
+def _check_prior(model: "Model", phi: Sites, task: Batch) -> tuple[Any, Tensor]:
+    with blaming("prior"):
+        centre, spread = frame_of(lambda: model.prior(phi, task.x, task.covariates))
+        run = RunAt((centre + 0.5 * spread * torch.randn_like(centre))[0].to(task.y))
+        hypothesis = run.call(model.prior, phi, task.x, task.covariates)
+        if hypothesis is None:
+            raise ModelError("prior returned None. Return what the likelihood needs of its draws.")
+        return hypothesis, run.log_joint()
+
+
+def _check_likelihood(
+    model: "Model", hypothesis: Any, task: Batch, tasks: Tasks
+) -> tuple[Any, dict[str, Site]]:
+    run = Run()
+    shapes = f"It was given x of shape {tuple(task.x.shape)} and y of shape {tuple(task.y.shape)}."
+    with blaming("likelihood", shapes), run, pyro.poutine.trace(param_only=True) as tracer:
+        returned = model.likelihood(hypothesis, task.x, task.y)
+    for name in tracer.trace.nodes:
+        raise ModelError(
+            f"likelihood has the parameter {name!r}. Move it to hyper_prior if all tasks share "
+            "it, or draw it in prior if each has its own, and pass it on."
+        )
+    for name in run.latent:
+        raise ModelError(
+            f"likelihood has the latent site {name!r}. If it is the target, add obs=y. Otherwise "
+            "move it to prior (one for each task) or hyper_prior (shared), and pass it on."
+        )
+    if not run.observed:
+        raise ModelError(
+            "likelihood has no observed site. Add pyro.sample(..., obs=y), or give a loss with "
+            "pyro.factor."
+        )
+    for name, site in run.observed.items():
+        _check_site(name, site, task, tasks)
+    return returned, run.observed
+
+
+def _check_site(name: str, site: Site, task: Batch, tasks: Tasks) -> None:
+    expected, got = tuple(distributions.shape(site.fn)), tuple(site.value.shape)
+    advice = "Give the distribution one entry a point, for example with .squeeze(-1)."
+    with blaming(f"Site {name!r}, of shape {expected} for values of shape {got},", advice):
+        joint = torch.broadcast_shapes(expected, got)
+    if _is_factor(site):
+        if got[:2] == (len(task.x),) * 2 != tuple(task.y.shape) and len(task.x) > 1:
+            raise ModelError(
+                f"Factor {name!r} has shape {got[:-1]}: a term for every pair of points. A column "
+                "(m, 1) was probably broadcast against y, (m,). Use .squeeze(-1)."
+            )
+    elif joint != got:
+        raise ModelError(
+            f"Site {name!r} has a distribution of shape {expected} for values of shape {got}, so "
+            f"each value would be counted several times. {advice}"
+        )
+    elif torch.equal(site.value, task.y):
+        check_support(_support(name, site), tasks)
+    with blaming(f"Site {name!r}"):
+        is_finite = site.log_prob().isfinite().all()
+    if not is_finite:
+        raise ModelError(
+            f"Site {name!r} has no finite density near the centre of the prior. Check for a log, "
+            "a root or a division that the data put out of range."
+        )
+
+
+def _support(name: str, site: Site) -> dict[str, Any]:
+    """What can be said of the allowed targets without knowing the hypothesis or the inputs."""
+    support = distributions.support(site.fn)
+    bounds = {side: getattr(support, f"{side}_bound", None) for side in ("lower", "upper")}
+    if support is constraints.boolean:
+        bounds = {"lower": 0, "upper": 1}
+    return {
+        "site": name,
+        "whole": support.is_discrete,
+        "open": isinstance(support, constraints.greater_than),
+        **{side: float(bound) for side, bound in bounds.items() if isinstance(bound, int | float)},
+    }
+
+
+def check_support(support: Mapping[str, Any], tasks: Tasks) -> None:
+    """Refuse the first target outside a `_support`."""
+    y, lower, upper = tasks.y.numpy(), support.get("lower", -np.inf), support.get("upper", np.inf)
+    outside = (y <= lower if support["open"] else y < lower) | (y > upper)
+    outside |= support["whole"] & (y != y.round())
+    if outside.any():
+        point = np.argwhere(outside)[0, 0]
+        label = tasks[int(np.searchsorted(tasks.offsets, point, side="right")) - 1].label
+        allowed = f"{'whole ' * support['whole']}numbers {'above' if support['open'] else 'from'}"
+        raise InputError(
+            f"Task {label!r}, row {tasks.rows[point]}, has the target {y[point]}, but site "
+            f"{support['site']!r} takes {allowed} {lower:g} up to {upper:g}. Mend the row, or "
+            "change the distribution."
+        )
+
+
+def _check_used(log_joint: Tensor, parameters: Sites) -> None:
+    for name, value in parameters.items():
+        if not log_joint.requires_grad or (
+            torch.autograd.grad(log_joint, value, allow_unused=True, retain_graph=True)[0] is None
+        ):
+            raise ModelError(
+                f"The parameter {name!r} has no effect, so it cannot be learned. Use the value "
+                "that pyro.param returns; in place of pyro.module, return a PyroModule."
+            )
+
+
+def _is_factor(site: Site) -> bool:
+    return isinstance(site.fn, pyro.distributions.Unit)
+
+
+def _what_it_predicts(
+    model: "Model", hypothesis: Any, task: Batch, returned: Any, observed: dict[str, Site]
+) -> dict[str, Any]:
+    sites = {name: site for name, site in observed.items() if not _is_factor(site)}
+    if not sites:
+        if isinstance(returned, Tensor) and returned.shape == task.y.shape:
+            return {"predicts": "point"}
+        return {"cannot_predict": "Let likelihood return its prediction, shaped like y."}
+    targets = [task.y] if len(sites) == 1 or task.y.dim() == 1 else task.y.unbind(-1)
+    if len(sites) != len(targets) or not all(
+        torch.equal(site.value.to(y), y) and len(distributions.base(site.fn).event_shape) < y.dim()
+        for site, y in zip(sites.values(), targets, strict=True)
+    ):
+        return {
+            "cannot_predict": f"The sites {list(sites)} must observe y itself, or its columns in "
+            "order, point by point. In place of obs=y.log(), for example, use dist.LogNormal."
+        }
+    try:
+        model.hypotheses.outputs(hypothesis, task.x, task.y)
+    except (TypeError, AttributeError) as error:
+        return {"cannot_predict": f"likelihood must also run with y=None, but: {error}"}
+    return {"support": _support(*sites.popitem())} if len(sites) == 1 else {}
+
+
+def _can_pad(model: "Model", hypothesis: Any, task: Batch, observed: dict[str, Site]) -> bool:
+    """Whether copies of the first point, which padding adds, leave the others' terms alone."""
+    size = len(task.x)
+    rows = [*range(size), *[0] * _PADDING]
+    if not _varies(task.x) or not _varies(task.y):
+        return False  # copies would not move a mean or a spread, so the trial would prove nothing
+    run = Run()
+    try:
+        run.call(model.likelihood, hypothesis, task.x[rows], task.y[rows])
+    except (RuntimeError, ValueError, IndexError):  # it was written for one size
+        return False
+    for name, site in observed.items():
+        terms, padded = site.log_prob(), run.observed[name].log_prob()
+        if terms.shape[:1] != (size,) or padded.shape != (size + _PADDING, *terms.shape[1:]):
+            return False
+        if not torch.allclose(terms, padded[:size], rtol=1e-5, atol=1e-6):
+            return False
+    return True
+
+
+def _varies(values: Tensor) -> bool:
+    return not torch.allclose(values.mean(0), values[0])
+
+
+def _how_it_batches(model: "Model", z: Tensor, task: Batch) -> dict[str, bool]:
+    """Try the generic path as a fit will run it: two priors, two tasks, two hypotheses."""
+    batch = Batch(*(torch.stack([part, part]) for part in task))
+
+    def for_two_priors(function: Callable[[Sites], Any]) -> Callable[[], Any]:
+        return lambda: over_rows(
+            lambda row: function(RunAt(row).call(model.hyper_prior)), z.expand(2, -1)
+        )
+
+    def score(phi: Sites) -> Any:
+        centre, _ = model.hypotheses.typical(phi, batch)
+        return model.hypotheses.score(phi, centre[:, None].expand(-1, 2, -1), batch)
+
+    vectorizes = can_vectorize(for_two_priors(score))
+    run = Run()
+    run.call(model.prior, RunAt(z).call(model.hyper_prior), task.x, task.covariates)
+    reparameterises = all(site.fn.has_rsample for site in run.latent.values())
+    if vectorizes and reparameterises:
+        try:
+            for_two_priors(lambda phi: model.hypotheses.draw(phi, batch, 2))()
+        except RuntimeError:  # Gamma and its kin cannot share their noise between priors
+            reparameterises = False
+    return {"can_vectorize": vectorizes, "can_reparameterise": reparameterises}

@@ -1,0 +1,38 @@
+"""What a model knows of its training data, without the data themselves."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ..tasks import Batch, Scaling, Schema, Tasks
+
+
+@dataclass(frozen=True, eq=False)
+class DataSpec:
+    """The columns, the scaling and the number format in which a model sees tasks.
+
+    Attributes:
+        facts: what `Model.inspect` found. Plain values and tensors, saved with the prior.
+    """
+
+    schema: Schema
+    scaling: Scaling
+    dtype: torch.dtype
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    facts: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def like(self) -> dict[str, Any]:
+        """Keyword arguments for new tensors, as in `torch.zeros(3, **data.like)`."""
+        return {"dtype": self.dtype, "device": self.device}
+
+    def batch(self, tasks: Tasks, indices: Any = None) -> Batch:
+        """Tasks that follow `schema`, padded and in the model's units."""
+        return self.scaling.apply(tasks.batch(indices)).to(self.dtype, self.device)
+
+
+def select(batch: Batch, rows: Any) -> Batch:
+    """Some of a batch's tasks."""
+    return Batch(*(part[rows] for part in batch))

@@ -1,0 +1,168 @@
+"""Estimators of a task's log evidence, ln Z = ln E_{h ~ P_φ} p(S | h)^t.
+
+Whatever gives ln Z also gives the Gibbs posterior, so each is a way to adapt as well.
+"""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..errors import ModelError
+from ..inference.vi import mirrored_noise
+from ..runtime.batching import outside_vmap
+from ..runtime.tracing import Sites
+from ..settings import check_count
+from ..tasks import Batch
+from .adaptation import Adaptation, gibbs_target
+from .laplace import laplace
+from .predictive import Adapted, Sampled
+
+if TYPE_CHECKING:
+    from .base import Model
+
+# A fit averages out an estimator's noise over its steps; a prediction has only one try.
+_DRAWS_TO_PREDICT = 1024
+
+
+class Estimate(NamedTuple):
+    """ln Z of each task, and the effective sample size behind it: infinite if it is exact."""
+
+    log_evidence: Tensor
+    sample_size: Tensor
+
+
+class Evidence(Adaptation):
+    """A way to work out ln Z."""
+
+    is_exact: ClassVar[bool] = False
+
+    @abstractmethod
+    def estimate(self, model: "Model", phi: Sites, batch: Batch, power: Tensor) -> Estimate:
+        """ln Z for one φ and B tasks, each likelihood to its `power`; differentiable in φ."""
+
+
+@dataclass(frozen=True)
+class Exact(Evidence):
+    """The model's closed form."""
+
+    is_exact = True
+
+    def check(self, model: "Model") -> None:
+        if not model.is_exact:
+            raise ModelError(
+                f"This {type(model).__name__} has no closed form; GP and Linear with Gaussian "
+                "noise do. Leave the choice to the model, or use ImportanceSampling()."
+            )
+
+    def estimate(self, model: "Model", phi: Sites, batch: Batch, power: Tensor) -> Estimate:
+        return Estimate(model.log_evidence(phi, batch, power), torch.full_like(power, math.inf))
+
+    def adapt(self, model: "Model", phis: Sites, context: Batch, power: Tensor) -> Adapted:
+        return model.condition(phis, context, power)
+
+
+@dataclass(frozen=True)
+class WeightedDraws(Evidence):
+    """ln Z̃ = logsumexp(log weights) − ln L over L draws. It is low on average, never high."""
+
+    samples: int = 16
+
+    def __post_init__(self) -> None:
+        check_count("samples", self.samples)
+
+    @abstractmethod
+    def weighted(
+        self, model: "Model", phi: Sites, batch: Batch, power: Tensor, count: int, shared: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Hypotheses (B, count, D) and their log weights. Tasks may share noise if `shared`."""
+
+    def estimate(self, model: "Model", phi: Sites, batch: Batch, power: Tensor) -> Estimate:
+        _, log_weights = self.weighted(model, phi, batch, power, self.samples, False)
+        log_weights = log_weights.nan_to_num(-math.inf, neginf=-math.inf)
+        sample_size = 1 / log_weights.detach().softmax(-1).square().sum(-1)
+        return Estimate(log_weights.logsumexp(-1) - math.log(self.samples), sample_size)
+
+    def adapt(self, model: "Model", phis: Sites, context: Batch, power: Tensor) -> Adapted:
+        priors = len(next(iter(phis.values())))
+        count = max(self.samples, 2 * (_DRAWS_TO_PREDICT // (2 * priors)))
+        with torch.no_grad():
+            z, log_weights = model.hypotheses.over(
+                lambda phi: self.weighted(model, phi, context, power, count, True),
+                phis,
+                randomness="different",
+            )
+        return Sampled(model, phis, context, log_weights.nan_to_num(-math.inf).log_softmax(-1), z)
+
+
+@dataclass(frozen=True)
+class PriorSampling(WeightedDraws):
+    """Draws from the prior, weighted by their likelihood: the estimator of PACOH-NN.
+
+    It is cheap at any size, but once a task's data are informative one draw takes all the weight,
+    and the estimate is far too low.
+
+    Args:
+        samples: L, the draws for each prior and task.
+    """
+
+    def weighted(
+        self, model: "Model", phi: Sites, batch: Batch, power: Tensor, count: int, shared: bool
+    ) -> tuple[Tensor, Tensor]:
+        hypotheses = model.hypotheses
+
+        def draw(phis: Sites) -> tuple[Tensor]:
+            return (
+                hypotheses.over(
+                    lambda p: hypotheses.draw(p, batch, count), phis, randomness="different"
+                ),
+            )
+
+        if hypotheses.can_reparameterise:
+            z = hypotheses.draw(phi, batch, count)
+            return z, power[:, None] * hypotheses.score(phi, z, batch)[1]
+        # The draws carry no gradient, so a term of value zero carries the prior's score.
+        (z,) = for_all_priors(draw, phi)
+        log_prior, log_likelihood = hypotheses.score(phi, z, batch)
+        return z, power[:, None] * log_likelihood + log_prior - log_prior.detach()
+
+
+@dataclass(frozen=True)
+class ImportanceSampling(WeightedDraws):
+    """Draws from each task's own Laplace approximation q, weighted by P_φ(h) p(S | h)^t / q(h).
+
+    It stays accurate when tasks are informative, and is exact when the Gibbs posterior is
+    Gaussian. The proposal is worked out on the spot, so memory does not grow with the number of
+    tasks. It needs a Hessian, which suits up to a few dozen parameters a task.
+
+    Args:
+        samples: L, the draws for each prior and task.
+    """
+
+    def weighted(
+        self, model: "Model", phi: Sites, batch: Batch, power: Tensor, count: int, shared: bool
+    ) -> tuple[Tensor, Tensor]:
+        mode, root, log_volume = for_all_priors(
+            lambda phis: laplace(gibbs_target(model, phis, batch, power)), phi
+        )
+        tasks, _, size = mode.shape
+        noise = mirrored_noise((1 if shared else tasks, count, size), power)
+        z = mode + noise @ root
+        log_proposal = -(noise.square() + math.log(2 * math.pi)).sum(-1) / 2 - log_volume
+        log_prior, log_likelihood = model.hypotheses.score(phi, z, batch)
+        return z, log_prior + power[:, None] * log_likelihood - log_proposal
+
+
+def for_all_priors(function: Callable[[Sites], tuple[Tensor, ...]], phi: Sites) -> list[Tensor]:
+    """From code written for one φ, call `function` once on all the priors being batched.
+
+    `function` runs outside `vmap`, so it may loop until convergence and use autograd. Its results
+    have the priors on a first axis; those of this φ come back, without gradients.
+    """
+    return outside_vmap(
+        lambda *values: function(dict(zip(phi, values, strict=True))), *phi.values()
+    )

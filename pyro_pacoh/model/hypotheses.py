@@ -1,0 +1,204 @@
+"""A model's prior and likelihood, written for one hypothesis, run on many for many tasks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+from torch.distributions import Distribution
+
+from ..errors import ModelError
+from ..runtime import distributions
+from ..runtime.batching import Randomness, over_rows
+from ..runtime.tracing import Run, RunAt, RunTypical, Sites, total
+from ..tasks import Batch
+from .predictive import Mixture, Sampled, Statistic
+
+if TYPE_CHECKING:
+    from .base import Model
+
+
+@dataclass(frozen=True)
+class Hypotheses:
+    """The task level of a model for one φ, B tasks and L hypotheses each.
+
+    A hypothesis is z: the prior's latent sites as one unconstrained vector of size D. This class
+    runs the model's own Pyro code. A family may subclass it with quicker arithmetic.
+    """
+
+    model: "Model"
+
+    @property
+    def can_pad(self) -> bool:
+        """Whether masked points leave the density of the others alone."""
+        return self.model.data.facts.get("can_pad", True)
+
+    @property
+    def can_vectorize(self) -> bool:
+        """Whether the model runs under `vmap`."""
+        return self.model.data.facts.get("can_vectorize", True)
+
+    @property
+    def can_reparameterise(self) -> bool:
+        """Whether gradients flow through `draw`."""
+        return self.model.data.facts.get("can_reparameterise", True)
+
+    def over(
+        self, function: Callable[..., Any], *arguments: Any, randomness: Randomness = "same"
+    ) -> Any:
+        """`over_rows`, in the way that this model allows."""
+        return over_rows(function, *arguments, vectorize=self.can_vectorize, randomness=randomness)
+
+    def size(self) -> int:
+        """D, for a task of one point."""
+        data = self.model.data
+        x = torch.zeros(1, *data.schema.x_shape, **data.like)
+        covariates = torch.zeros(data.schema.n_covariates, **data.like)
+        run = RunTypical()
+        run.call(self.model.prior, RunTypical().call(self.model.hyper_prior), x, covariates)
+        return len(run.centre_and_spread()[0])
+
+    def typical(self, phi: Sites, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The centre and the spread of z under the prior, each (B, D)."""
+
+        def one(task: Batch) -> tuple[Tensor, Tensor]:
+            run = RunTypical()
+            run.call(self.model.prior, phi, task.x, task.covariates)
+            centre, spread = run.centre_and_spread()
+            return centre.to(task.y), spread.to(task.y)
+
+        return self.over(one, batch)
+
+    def draw(self, phi: Sites, batch: Batch, count: int) -> Tensor:
+        """Independent draws of z from the prior, (B, count, D)."""
+
+        def one(task: Batch) -> Tensor:
+            run = Run()
+            run.call(self.model.prior, phi, task.x, task.covariates)
+            return run.unconstrained().to(task.y)
+
+        def several(task: Batch) -> Tensor:
+            return self.over(lambda _: one(task), torch.arange(count), randomness="different")
+
+        return self.over(several, batch, randomness="different")
+
+    def score(self, phi: Sites, z: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The log prior and the summed log likelihood, each (B, L), of z of shape (B, L, D)."""
+
+        def one(row: Tensor, task: Batch) -> tuple[Tensor, Tensor]:
+            prior, likelihood = RunAt(row), Run()
+            hypothesis = prior.call(self.model.prior, phi, task.x, task.covariates)
+            log_prior = prior.log_joint()
+            if not len(task.x):
+                return log_prior, torch.zeros_like(log_prior)
+            likelihood.call(self.model.likelihood, hypothesis, task.x, task.y)
+            terms = [site.log_prob() for site in likelihood.observed.values()]
+            if self.can_pad:
+                terms = [
+                    term.reshape(len(task.x), -1).where(task.mask[:, None], 0) for term in terms
+                ]
+            return log_prior, total(terms)
+
+        return self.over(lambda rows, task: self.over(lambda row: one(row, task), rows), z, batch)
+
+    def values(self, phi: Sites, z: Tensor, task: Batch) -> Sites:
+        """The prior's named sites at one z, for a task without its batch axis."""
+        run = RunAt(z)
+        run.call(self.model.prior, phi, task.x, task.covariates)
+        return run.values
+
+    def predict(self, adapted: Sampled, query: Batch) -> Mixture:
+        """The likelihood of each hypothesis at the query points."""
+        self._check_predicts()
+        return _LikelihoodMixture(self, adapted, query)
+
+    def outputs(self, hypothesis: Any, x: Tensor, blank: Tensor) -> list[Distribution]:
+        """The distribution of the targets, or of each target column. `blank` is shaped like y."""
+        if self.model.data.facts.get("predicts") == "point":
+            point = Run().call(self.model.likelihood, hypothesis, x, blank)
+            return [dist.Delta(point)]
+        run = _RunUnobserved(blank)
+        run.call(self.model.likelihood, hypothesis, x, None)
+        shape = blank.shape if len(run.latent) == 1 else blank.shape[:1]
+        found = [distributions.base(site.fn) for site in run.latent.values()]
+        return [
+            fn
+            if distributions.shape(fn) == shape
+            else fn.expand(shape[: len(shape) - len(fn.event_shape)])
+            for fn in found
+        ]
+
+    def simulate(self, hypothesis: Any, x: Tensor, blank: Tensor) -> Tensor:
+        """Draw the targets through the likelihood's own sites, which outer handlers see."""
+        self._check_predicts()
+        if self.model.data.facts.get("predicts") == "point":
+            return self.outputs(hypothesis, x, blank)[0].mean
+        with pyro.poutine.trace() as tracer:
+            self.model.likelihood(hypothesis, x, None)
+        sites = [s for _, s in tracer.trace.iter_stochastic_nodes() if not site_is_subsample(s)]
+        return _columns([site["value"].to(blank) for site in sites]).expand_as(blank)
+
+    def _check_predicts(self) -> None:
+        if reason := self.model.data.facts.get("cannot_predict"):
+            raise ModelError(f"This model can be fitted and adapted, but cannot predict. {reason}")
+
+
+class _RunUnobserved(Run):
+    """A run of the likelihood that asks only for its distributions."""
+
+    def __init__(self, like: Tensor) -> None:
+        super().__init__()
+        self.like = like
+
+    def choose(self, name: str, fn: Distribution) -> Tensor:
+        return self.like.new_ones(distributions.shape(fn))
+
+
+def _columns(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.stack(parts, -1)
+
+
+@dataclass(frozen=True)
+class _LikelihoodMixture(Mixture):
+    """Runs the likelihood anew for each question, so any distribution will do."""
+
+    hypotheses: Hypotheses
+    adapted: Sampled
+    query: Batch
+
+    def _outputs(self, phi: Sites, z: Tensor, task: Batch) -> list[Distribution]:
+        hypothesis = RunAt(z).call(self.hypotheses.model.prior, phi, task.x, task.covariates)
+        return self.hypotheses.outputs(hypothesis, task.x, task.y)
+
+    def apply(self, statistic: Statistic, y: Tensor | None = None) -> Tensor:
+        over = self.hypotheses.over
+        query = self.query if y is None else self.query._replace(y=y)
+
+        def one(phi: Sites, z: Tensor, task: Batch) -> Tensor:
+            outputs = self._outputs(phi, z, task)
+            targets = [task.y] if len(outputs) == 1 else task.y.unbind(-1)
+            return _columns([statistic(*pair) for pair in zip(outputs, targets, strict=True)])
+
+        def one_prior(phi: Sites, z: Tensor) -> Tensor:
+            return over(lambda rows, task: over(lambda row: one(phi, row, task), rows), z, query)
+
+        return over(one_prior, self.adapted.phis, self.adapted.z).transpose(1, 2).flatten(0, 1)
+
+    def draw(self, components: Tensor) -> Tensor:
+        def one(phi: Sites, z: Tensor, task: Batch) -> Tensor:
+            drawn = [distributions.draw(fn).to(task.y) for fn in self._outputs(phi, z, task)]
+            return _columns(drawn)
+
+        flat = components.flatten()
+        tasks = torch.arange(components.shape[1]).repeat(len(components))
+        z = self.adapted.draw(components).flatten(0, 1)
+        rows = (self.adapted.priors_of(flat), z, Batch(*(part[tasks] for part in self.query)))
+        try:
+            drawn = self.hypotheses.over(one, *rows, randomness="different")
+        except RuntimeError:  # a sampler, such as a rejection sampler, that vmap cannot take
+            drawn = over_rows(one, *rows, vectorize=False, randomness="different")
+        return drawn.unflatten(0, components.shape)

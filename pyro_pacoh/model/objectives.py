@@ -1,0 +1,102 @@
+"""What a task says about φ."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, ClassVar, Literal, Self
+
+from torch import Tensor
+
+from ..errors import InputError
+from ..runtime.tracing import Sites
+from ..settings import Settings, check_choice
+from ..tasks import Batch, Tasks
+from .adaptation import Adaptation
+from .evidence import Evidence
+from .temperatures import Temperatures
+
+if TYPE_CHECKING:
+    from .base import Defaults, Model
+
+# A surrogate's gradient is the one wanted, but its value means nothing.
+Fidelity = Literal["exact", "noisy", "surrogate"]
+
+
+class Objective(Settings, ABC):
+    """A task's term −β_i W_i in the log hyper-posterior, before its weight w_i."""
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def complete(self, model: "Model", tasks: Tasks, context_size: int | None) -> Self:
+        """Refuse a model that does not suit, and fill in the settings that were left open."""
+
+    @property
+    @abstractmethod
+    def fidelity(self) -> Fidelity:
+        """What the value can be used for."""
+
+    @abstractmethod
+    def __call__(
+        self, model: "Model", phi: Sites, batch: Batch, temperatures: Temperatures
+    ) -> Tensor:
+        """The term of each task for one φ, of shape (B,)."""
+
+    def adjust(self, defaults: "Defaults") -> "Defaults":
+        """The model's default settings, changed where this objective needs others."""
+        return defaults
+
+    def adaptation(self, model: "Model") -> Adaptation:
+        """How a new task is learned, unless the user asks otherwise."""
+        return model.default_adaptation()
+
+    def power(self, temperatures: Temperatures) -> float:
+        """The power of a new task's likelihood."""
+        return temperatures.power
+
+
+@dataclass(frozen=True)
+class PACOH(Objective):
+    """The log evidence ln Z_β(S, φ) = ln E_{h ~ P_φ} exp(−β L̂(h, S)).
+
+    Args:
+        evidence: how ln Z is worked out; by default in the way that suits the model.
+    """
+
+    evidence: Evidence | None = None
+
+    name = "pacoh"
+
+    def complete(self, model: "Model", tasks: Tasks, context_size: int | None) -> Self:
+        if context_size is not None:
+            raise InputError(
+                "PACOH uses all of a task's points, so context_size has no effect on it. Leave it "
+                'out, or choose an objective that takes subsets, such as "pacmaml".'
+            )
+        if self.evidence is not None and not isinstance(self.evidence, Evidence):
+            raise InputError(
+                f"evidence must be Exact(), ImportanceSampling() or PriorSampling(), not "
+                f"{self.evidence!r}."
+            )
+        evidence = self.evidence or model.default_evidence()
+        evidence.check(model)
+        return replace(self, evidence=evidence)
+
+    @property
+    def fidelity(self) -> Fidelity:
+        return "exact" if self.evidence and self.evidence.is_exact else "noisy"
+
+    def __call__(
+        self, model: "Model", phi: Sites, batch: Batch, temperatures: Temperatures
+    ) -> Tensor:
+        evidence = self.evidence or model.default_evidence()
+        return evidence.estimate(model, phi, batch, temperatures.powers(batch.sizes)).log_evidence
+
+
+def objective_named(objective: str | Objective) -> Objective:
+    """A settings object as it is; a name as that objective with its default settings."""
+    if isinstance(objective, Objective):
+        return objective
+    known: dict[str, Callable[[], Objective]] = {"pacoh": PACOH}
+    check_choice("objective", objective, known)
+    return known[objective]()

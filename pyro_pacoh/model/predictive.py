@@ -1,0 +1,105 @@
+"""The batched results of adaptation, in the model's units.
+
+K priors each give L hypotheses (or one exact posterior) for each of B tasks. A prediction at Q
+points mixes these C = K·L components; component c belongs to prior c // L.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from ..runtime import distributions
+from ..runtime.tracing import Sites
+from ..tasks import Batch
+from .data import select
+
+if TYPE_CHECKING:
+    from .base import Model
+
+# Takes the distribution of the targets and values of them, which it may ignore.
+Statistic = Callable[[Distribution, Any], Tensor]
+
+
+class Mixture(ABC):
+    """Each component's distribution of the targets at (B, Q) points.
+
+    A component that is a `Delta` predicts a point, with no noise and no density.
+    """
+
+    @abstractmethod
+    def apply(self, statistic: Statistic, y: Tensor | None = None) -> Tensor:
+        """A statistic of every component, (C, B, Q, ...), given y of shape (B, Q, *y_shape)."""
+
+    @abstractmethod
+    def draw(self, components: Tensor) -> Tensor:
+        """One joint draw, (S, B, Q, *y_shape), from each of the (S, B) chosen components."""
+
+    def noise_variance(self) -> Tensor:
+        """The part of each component's variance that would remain if the function were known."""
+        return self.apply(lambda fn, y: distributions.variance(fn))
+
+
+@dataclass(frozen=True)
+class Pointwise(Mixture):
+    """Components whose points are independent, with batch shape (C, B, Q, *y_shape)."""
+
+    distribution: Distribution
+
+    def apply(self, statistic: Statistic, y: Tensor | None = None) -> Tensor:
+        return statistic(self.distribution, y)
+
+    def draw(self, components: Tensor) -> Tensor:
+        tasks = torch.arange(components.shape[1], device=components.device)
+        return torch.stack([self.distribution.sample()[chosen, tasks] for chosen in components])
+
+
+@dataclass(frozen=True, eq=False)
+class Adapted(ABC):
+    """The Gibbs posteriors of B tasks under K priors.
+
+    Attributes:
+        phis: the priors, along a first axis.
+        log_weights: (K, B, L), normalised over L.
+    """
+
+    model: "Model"
+    phis: Sites
+    context: Batch
+    log_weights: Tensor
+
+    @abstractmethod
+    def predict(self, query: Batch) -> Mixture:
+        """The predictive distribution at each task's `query.x`."""
+
+    @abstractmethod
+    def draw(self, components: Tensor) -> Tensor:
+        """A hypothesis z, (S, B, D), from each of the (S, B) chosen components."""
+
+    def select(self, rows: Tensor) -> Self:
+        """Some of the tasks. A subclass's own tensors must have the axes (K, B, ...)."""
+        own = {name: v[:, rows] for name, v in vars(self).items() if isinstance(v, Tensor)}
+        return replace(self, context=select(self.context, rows), **own)  # type: ignore[arg-type]
+
+    def priors_of(self, components: Tensor) -> Sites:
+        """The φ of each chosen component."""
+        chosen = components // self.log_weights.shape[-1]
+        return {name: value[chosen] for name, value in self.phis.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Sampled(Adapted):
+    """Gibbs posteriors given by weighted hypotheses z, of shape (K, B, L, D)."""
+
+    z: Tensor
+
+    def predict(self, query: Batch) -> Mixture:
+        return self.model.hypotheses.predict(self, query)
+
+    def draw(self, components: Tensor) -> Tensor:
+        _, tasks, count, _ = self.z.shape
+        return self.z[components // count, torch.arange(tasks), components % count]

@@ -1,0 +1,146 @@
+"""The three ordinary Pyro models that a hyper-prior, a prior and a likelihood make."""
+
+import random
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyro
+import torch
+from pyro.contrib.autoname import scope
+from torch import Tensor
+
+from ..errors import InputError
+from ..runtime.isolation import seeded, validation
+from ..runtime.tracing import PyroModel, RunTypical, Sites
+from ..settings import check_count, check_positive
+from ..tasks import Batch, Tasks, group_by_size
+from .objectives import Objective
+from .temperatures import Temperatures
+
+if TYPE_CHECKING:
+    from .base import Model
+
+
+@dataclass(frozen=True, eq=False)
+class MetaTarget:
+    """The hyper-posterior as a Pyro model: the hyper-prior, and a weighted factor for each task.
+
+    Attributes:
+        batch_size: tasks drawn at each call, or None for all. The plate scales them up to n.
+        fixed_noise: give the objective the same random numbers at each call.
+    """
+
+    model: "Model"
+    tasks: Tasks
+    objective: Objective
+    temperatures: Temperatures
+    batch_size: int | None = None
+    fixed_noise: bool = False
+
+    def __post_init__(self) -> None:
+        if self.batch_size is not None:
+            check_count("batch_size", self.batch_size)
+
+    def __call__(self, indices: Any = None) -> Sites:
+        """Run the model, on the tasks at `indices` if they are given."""
+        phi = self.model.hyper_prior()
+        if indices is not None:
+            positions, batches = self._grouped(np.asarray(indices))
+        elif self.batch_size is None or self.batch_size >= len(self.tasks):
+            positions, batches = self._all_tasks
+        else:
+            positions, batches = self._grouped(self._subsample(self.batch_size))
+        # Outside the plate, so that the plates of the user's likelihood get their usual axes.
+        with pyro.poutine.block(), validation(False), self._noise():
+            cast = {name: value.to(**self.model.data.like) for name, value in phi.items()}
+            factors = torch.cat([self._factors(cast, batch) for batch in batches])
+        subsample = positions if len(positions) < len(self.tasks) else None
+        with pyro.plate("tasks", len(self.tasks), subsample=subsample):
+            pyro.factor("evidence", factors)
+        return phi
+
+    def _factors(self, phi: Sites, batch: Batch) -> Tensor:
+        values = self.objective(self.model, phi, batch, self.temperatures)
+        return self.temperatures.weights(batch.sizes) * values
+
+    def _noise(self) -> Any:
+        return seeded(0) if self.fixed_noise else nullcontext()
+
+    def _subsample(self, count: int) -> np.ndarray:
+        """Pyro's plate would shuffle all n indices; this takes time in proportion to the batch."""
+        stream = random.Random(int(torch.randint(2**62, ())))
+        return np.array(stream.sample(range(len(self.tasks)), count))
+
+    @cached_property
+    def _all_tasks(self) -> tuple[Tensor, list[Batch]]:
+        return self._grouped(np.arange(len(self.tasks)))
+
+    def _grouped(self, indices: np.ndarray) -> tuple[Tensor, list[Batch]]:
+        groups = group_by_size(self.tasks.sizes[indices], pad=self.model.hypotheses.can_pad)
+        batches = [self.model.data.batch(self.tasks, indices[group]) for group in groups]
+        return torch.from_numpy(indices[np.concatenate(groups)]), batches
+
+
+def gibbs_model(
+    model: "Model", phi: Mapping[str, Any], task: Batch, beta: float | None
+) -> PyroModel:
+    """The prior at φ, and the likelihood of a batch's one task to the power β/m."""
+    x, y, _, covariates = (part[0] for part in task)
+    if beta is not None:
+        check_positive("beta", beta)
+    values = _checked_phi(model, phi)
+
+    def gibbs() -> Any:
+        hypothesis = model.prior(values, x, covariates)
+        if len(x):
+            with pyro.poutine.scale(scale=1.0 if beta is None else beta / len(x)):
+                model.likelihood(hypothesis, x, y)
+        return hypothesis
+
+    return gibbs
+
+
+def _checked_phi(model: "Model", phi: Mapping[str, Any]) -> Sites:
+    run = RunTypical()
+    run.call(model.hyper_prior)
+    values = {}
+    for name, site in run.latent.items():
+        value = torch.as_tensor(phi[name], **model.data.like) if name in phi else None
+        if value is None or value.shape != site.value.shape:
+            given = "nothing" if value is None else f"shape {tuple(value.shape)}"
+            raise InputError(
+                f"phi must hold one value of site {name!r}, of shape {tuple(site.value.shape)}, "
+                f"but has {given}. One draw of a posterior is posterior.guide()."
+            )
+        values[name] = value
+    return values
+
+
+def generative_model(model: "Model", tasks: Tasks, observed: bool) -> PyroModel:
+    """φ, then each task's hypothesis and targets, one task after another."""
+    scaling = model.data.scaling
+    batches = [model.data.batch(tasks, [i]) for i in range(len(tasks))]
+
+    def generative() -> Tensor | None:
+        phi = model.hyper_prior()
+        targets = []
+        for i, batch in enumerate(batches):
+            x, y, _, covariates = (part[0] for part in batch)
+            with scope(prefix=f"task{i}"):
+                hypothesis = model.prior(phi, x, covariates)
+                if observed:
+                    model.likelihood(hypothesis, x, y)
+                else:
+                    targets.append(model.hypotheses.simulate(hypothesis, x, y))
+        if observed:
+            return None
+        drawn = torch.cat(targets)
+        return pyro.deterministic(
+            "y", scaling.y_shift.to(drawn) + scaling.y_scale.to(drawn) * drawn
+        )
+
+    return generative

@@ -1,0 +1,271 @@
+"""The learned distribution over priors."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from ..inference.approximation import Approximation, as_guide, constrain
+from ..inference.infer import method_named
+from ..inference.method import Method, Schedule
+from ..model.adaptation import Adaptation, Optimised
+from ..model.base import Model
+from ..model.evidence import Evidence, Exact, ImportanceSampling
+from ..model.objectives import Objective
+from ..model.temperatures import Temperatures
+from ..runtime.isolation import isolated
+from ..runtime.tracing import PyroModel, Sites
+from ..settings import check_choice, check_count
+from ..tasks import Episodes, Tasks, group_by_size
+from .summary import describe, summarise
+from .task import POINTS_AT_ONCE, TaskPosterior, TaskPosteriors
+
+if TYPE_CHECKING:
+    from ..diagnostics.metrics import Scores
+
+AdaptationLike = str | Method | Adaptation | None
+
+
+class TaskEvidence(NamedTuple):
+    """ln Z, and the effective sample size behind it, each of shape (priors, tasks)."""
+
+    log_evidence: np.ndarray
+    sample_size: np.ndarray
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class HyperPosterior:
+    """A distribution over priors, learned from past tasks. Made by `fit` or `load`.
+
+    It never changes: adapting and resuming return new objects.
+
+    Attributes:
+        model: the model, bound to the data's columns and scaling.
+        chains: one approximation for each independent run.
+        priors: the K vectors z, of shape (K, D), that predictions mix.
+        records: small arrays about the training tasks, which are saved with the prior.
+        tasks: the training tasks. They are not saved, so a loaded posterior has None.
+        interrupted: whether Ctrl-C ended the run that returned this object.
+    """
+
+    model: Model
+    objective: Objective
+    temperatures: Temperatures
+    schedule: Schedule
+    batch_size: int
+    seed: int
+    chains: tuple[Approximation, ...]
+    priors: Tensor
+    records: Mapping[str, np.ndarray] = field(default_factory=dict)
+    tasks: Tasks | None = None
+    interrupted: bool = False
+
+    # New tasks.
+
+    def adapt(
+        self,
+        x: Any = None,
+        y: Any = None,
+        *,
+        covariates: Any = None,
+        method: AdaptationLike = None,
+        weighted: bool = False,
+        seed: int | None = 0,
+    ) -> TaskPosterior:
+        """The Gibbs posterior of a new task, given its context points, of which there may be none.
+
+        Args:
+            x, y: arrays, or tables with the training columns; a table `x` may hold all of them.
+            covariates: the values that describe the whole task, if the training tasks had any.
+            method: "exact", "importance", "svgd", "vi", "map", or a settings object. The default
+                suits the model.
+            weighted: weigh each prior by its evidence on the context, not all equally.
+            seed: for methods that draw; with the default, the result is the same every time.
+        """
+        context = self.model.data.schema.task(x, y, covariates)
+        return self.adapt_many(context, method=method, weighted=weighted, seed=seed)[0]
+
+    def adapt_many(
+        self,
+        contexts: Tasks,
+        *,
+        method: AdaptationLike = None,
+        weighted: bool = False,
+        seed: int | None = 0,
+    ) -> TaskPosteriors:
+        """`adapt` for many new tasks in one batched call."""
+        contexts = self.conformed(contexts)
+        return TaskPosteriors.of(self, contexts, self._adaptation(method), weighted, seed)
+
+    def evaluate(
+        self,
+        tasks: Tasks | Episodes,
+        *,
+        context_size: float | None = None,
+        by: str = "random",
+        level: float = 0.9,
+        method: AdaptationLike = None,
+        seed: int | None = 0,
+        progress: bool = False,
+    ) -> "Scores":
+        """Adapt to some points of each task, and score the predictions of the others.
+
+        `Tasks` are split as by `Tasks.split_points`, in half unless `context_size` says
+        otherwise. `Episodes` are already split. `level` is that of the interval whose coverage
+        is reported.
+        """
+        from ..diagnostics.metrics import as_episodes, evaluate
+
+        episodes = as_episodes(tasks, context_size, by, seed)
+        return evaluate(self, episodes, level, self._adaptation(method), seed, progress)
+
+    def evidence(
+        self,
+        tasks: Tasks,
+        *,
+        phis: Sites | None = None,
+        estimator: Evidence | None = None,
+        seed: int | None = 0,
+    ) -> TaskEvidence:
+        """Each task's ln Z under each prior, or under each of `phis`, in the model's units."""
+        model, tasks, phis = self.model, self.conformed(tasks), phis or self.phis
+        result = np.empty((2, len(next(iter(phis.values()))), len(tasks)))
+        with isolated(seed), torch.no_grad():
+            chosen = estimator or getattr(self.objective, "evidence", None)
+            chosen = chosen or model.default_evidence()
+            chosen.check(model)
+            limit = POINTS_AT_ONCE * len(self.priors) // result.shape[1]
+            for group in group_by_size(tasks.sizes, pad=model.hypotheses.can_pad, max_points=limit):
+                batch = model.data.batch(tasks, group)
+                power = torch.full_like(batch.sizes, self.power)
+                result[..., group] = (
+                    model.hypotheses.over(
+                        lambda phi, b=batch, t=power: torch.stack(
+                            chosen.estimate(model, phi, b, t)
+                        ),
+                        phis,
+                    )
+                    .transpose(0, 1)
+                    .cpu()
+                    .numpy()
+                )
+        return TaskEvidence(*result)
+
+    # What was learned.
+
+    @cached_property
+    def phis(self) -> Sites:
+        """The priors that predictions mix: each site's K values, along a first axis."""
+        with isolated(0):
+            return self.constrain(self.priors)
+
+    def sample(self, count: int = 1000, seed: int | None = None) -> dict[str, np.ndarray]:
+        """Draws of φ by site name: `count` of them, or all particles if there are fewer."""
+        with isolated(seed):
+            drawn = self.constrain(draw_from(self.chains, count))
+        return {name: value.cpu().numpy() for name, value in drawn.items()}
+
+    @property
+    def guide(self) -> PyroModel:
+        """The fit as a Pyro guide for `model.meta` and `model.generative`."""
+        chains = self.chains
+        return as_guide(
+            self.model.hyper_prior, lambda: chains[int(torch.randint(len(chains), ()))].draw_one()
+        )
+
+    def summary(self, level: float = 0.9) -> pd.DataFrame:
+        """The mean, standard deviation and central interval of the readable hyper-parameters."""
+        with isolated(0), torch.no_grad():
+            phis = self.constrain(draw_from(self.chains, 1000))
+            readable = self.model.hypotheses.over(self.model.readable, phis)
+        return summarise({name: value.cpu().numpy() for name, value in readable.items()}, level)
+
+    def to_arviz(self) -> Any:
+        """The fit as ArviZ data."""
+        from ..diagnostics.arviz_data import to_arviz
+
+        return to_arviz(self)
+
+    # The run.
+
+    @property
+    def method(self) -> Method:
+        """The method that made the fit."""
+        return self.chains[0].method
+
+    @property
+    def steps(self) -> int:
+        """How many steps of the schedule were taken."""
+        return min(chain.state.step for chain in self.chains)
+
+    @property
+    def power(self) -> float:
+        """The power to which a new task's likelihood is raised."""
+        return self.objective.power(self.temperatures)
+
+    @property
+    def history(self) -> pd.DataFrame:
+        """One row for each chain and step: the objective, and whatever else was recorded."""
+        tables = [pd.DataFrame(chain.history) for chain in self.chains]
+        tables = [table.set_axis(table.index + 1) for table in tables]
+        return pd.concat(tables, keys=range(len(tables)), names=["chain", "step"]).reset_index()
+
+    def resume(self, tasks: Tasks | None = None, **options: Any) -> "HyperPosterior":
+        """Take the remaining steps of the schedule. A loaded posterior needs its tasks again.
+
+        The options are those of `fit` that watch a run: `progress`, `stop_after`, `validation`,
+        `patience` and `checkpoint`.
+        """
+        from ..fitting import resume
+
+        return resume(self, tasks, **options)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the prior to a file that `load` opens. An earlier file is replaced only whole."""
+        from .storage import save
+
+        save(self, path)
+
+    def __repr__(self) -> str:
+        return describe(self)
+
+    # For the parts of the library that read a posterior.
+
+    def constrain(self, z: Tensor) -> Sites:
+        """The sites' values for each row of z."""
+        return constrain(self.model.hyper_prior, z, self.model.hypotheses.can_vectorize)
+
+    def conformed(self, tasks: Tasks) -> Tasks:
+        """`tasks` in the encoding of the training tasks."""
+        if not isinstance(tasks, Tasks):
+            raise InputError(
+                f"Expected Tasks, not {type(tasks).__name__}. Make them with Tasks.from_frame, "
+                "Tasks.read or Tasks.from_arrays."
+            )
+        return tasks.conform(self.model.data.schema)
+
+    def _adaptation(self, method: AdaptationLike) -> Adaptation:
+        if method is None:
+            with isolated(0):
+                return self.objective.adaptation(self.model)
+        if isinstance(method, Adaptation):
+            return method
+        closed = {"exact": Exact(), "importance": ImportanceSampling()}
+        if not isinstance(method, Method):
+            check_choice("method", method, [*closed, "svgd", "vi", "map", "nuts"])
+            if method in closed:
+                return closed[method]
+        return Optimised(method_named(method))  # type: ignore[arg-type]
+
+
+def draw_from(chains: tuple[Approximation, ...], count: int) -> Tensor:
+    """Up to `count` vectors z, shared evenly between the chains."""
+    check_count("count", count)
+    return torch.cat([chain.draw(-(-count // len(chains)))[0] for chain in chains])[:count]

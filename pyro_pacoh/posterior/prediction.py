@@ -1,0 +1,189 @@
+"""A predictive distribution at some points, in the data's units."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from ..errors import InputError, ModelError
+from ..model.data import DataSpec
+from ..runtime.isolation import isolated
+from ..settings import check_count
+from .piece import Piece
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Prediction:
+    """The mixture, over the learned priors, of their Gibbs posteriors' predictive distributions.
+
+    Every result is a NumPy array with one entry a point, and a further axis if there are several
+    target columns. The points of several tasks lie end to end.
+    """
+
+    _pieces: list[Piece]
+    _data: DataSpec
+    _count: int
+
+    def __len__(self) -> int:
+        return self._count
+
+    @cached_property
+    def mean(self) -> np.ndarray:
+        """The predictive mean; for classes, that of the class index."""
+        return self._in_data_units(self._gather(lambda piece: piece.mean))
+
+    @cached_property
+    def stddev(self) -> np.ndarray:
+        """The whole spread: the root of `noise_stddev`² + `function_stddev`²."""
+        return np.hypot(self.noise_stddev, self.function_stddev)
+
+    @cached_property
+    def noise_stddev(self) -> np.ndarray:
+        """The spread that would remain if the task's function were known."""
+        return self._scale * np.sqrt(self._gather(lambda piece: piece.variances[0]))
+
+    @cached_property
+    def function_stddev(self) -> np.ndarray:
+        """The uncertainty about the function, which more context points would reduce."""
+        return self._scale * np.sqrt(self._gather(lambda piece: piece.variances[1]))
+
+    def cdf(self, y: Any) -> np.ndarray:
+        """P(Y ≤ y) at each point. One number stands for all points."""
+        self._need_distribution("a CDF")
+        targets = self._targets(y)
+        return self._gather(lambda piece: piece.cdf(piece.padded(targets))).clip(0, 1)
+
+    def log_prob(self, y: Any) -> np.ndarray:
+        """The log density, or log probability, of each point; joint over its target columns."""
+        self._need_distribution("a density")
+        targets = self._targets(y)
+        log_density = self._gather(lambda piece: piece.log_prob(piece.padded(targets)), ())
+        return log_density - np.log(self._scale).sum()
+
+    def quantile(self, level: float) -> np.ndarray:
+        """The smallest y whose CDF reaches `level`."""
+        self._need_distribution("quantiles or an interval")
+        _check_level(level)
+        return self._in_data_units(self._gather(lambda piece: piece.quantile(level)))
+
+    def interval(self, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
+        """The lower and upper end of the central interval that holds `level` of the probability."""
+        _check_level(level)
+        return self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)
+
+    def sample(self, count: int = 1, seed: int | None = None) -> np.ndarray:
+        """Joint draws of shape (count, points): each uses one function for all of a task's rows."""
+        check_count("count", count)
+        shape = (count, *self._data.schema.y_shape)
+        drawn = self._gather(lambda piece: piece.sample(count).movedim(0, 2), shape, seed)
+        return self._in_data_units(np.moveaxis(drawn, 1, 0))
+
+    @cached_property
+    def probabilities(self) -> np.ndarray:
+        """The probability of each of `classes`, of shape (points, classes)."""
+        if self._pieces and self.kind != "classes":
+            raise ModelError(
+                "Only a Bernoulli or categorical likelihood gives class probabilities. For this "
+                "one use cdf or log_prob."
+            )
+        return self._gather(
+            lambda piece: piece.probabilities(), (len(self._data.schema.classes or ()),)
+        )
+
+    @property
+    def classes(self) -> tuple[Any, ...]:
+        """The labels that the columns of `probabilities` stand for."""
+        count = self.probabilities.shape[-1]
+        named = self._data.schema.classes or ()
+        return (*named, *range(len(named), count))
+
+    @property
+    def labels(self) -> np.ndarray:
+        """The most probable class of each point."""
+        return pd.Index(self.classes).to_numpy()[self.probabilities.argmax(-1)]
+
+    @cached_property
+    def kind(self) -> str:
+        """What is predicted: "continuous", "counts", "classes", or a "point" with no spread."""
+        with isolated(0), torch.no_grad():
+            return self._pieces[0].kind if self._pieces else "continuous"
+
+    def to_frame(self, level: float = 0.9) -> pd.DataFrame:
+        """One row a point: the mean, spread and interval, or the class probabilities."""
+        if self.kind == "classes" and not self._data.schema.y_shape:
+            shares = {f"p({c})": p for c, p in zip(self.classes, self.probabilities.T, strict=True)}
+            return pd.DataFrame({"label": self.labels} | shares)
+        columns = {"mean": self.mean}
+        if self.kind != "point":
+            lower, upper = self.interval(level)
+            columns |= {"stddev": self.stddev, "lower": lower, "upper": upper}
+        if not self._data.schema.y_shape:
+            return pd.DataFrame(columns)
+        targets = list(enumerate(self._data.schema.target_names))
+        return pd.DataFrame(
+            {f"{name}_{key}": part[:, i] for i, name in targets for key, part in columns.items()}
+        )
+
+    def __repr__(self) -> str:
+        title = f"Prediction of {', '.join(self._data.schema.target_names)} at {len(self):,} points"
+        if not 0 < len(self) <= 1000:
+            return title
+        table = self.to_frame().to_string(max_rows=12, float_format="{:.4g}".format)
+        return f"{title}{', with 90% intervals' * ('lower' in table)}\n{table}"
+
+    def _gather(
+        self,
+        compute: Callable[[Piece], Tensor],
+        shape: tuple[int, ...] | None = None,
+        seed: int | None = 0,
+    ) -> np.ndarray:
+        """Collect each piece's (B, Q, ...) results by point. `shape` is that of no points."""
+        with isolated(seed), torch.no_grad():
+            parts = [compute(piece)[piece.mask].double().cpu().numpy() for piece in self._pieces]
+        if not parts:
+            return np.empty((0, *(self._data.schema.y_shape if shape is None else shape)))
+        result = np.empty((len(self), *parts[0].shape[1:]))
+        result[np.concatenate([piece.rows for piece in self._pieces])] = np.concatenate(parts)
+        if np.isnan(result).any():
+            point = np.argwhere(np.isnan(result))[0, 0]
+            raise ModelError(
+                f"The prediction at point {point} is not a number. Check that the input lies in "
+                "the range that the model can take, and that its likelihood has this statistic."
+            )
+        return result
+
+    @property
+    def _scale(self) -> np.ndarray:
+        return self._data.scaling.y_scale.numpy()
+
+    def _in_data_units(self, values: np.ndarray) -> np.ndarray:
+        return self._data.scaling.y_shift.numpy() + self._scale * values
+
+    def _targets(self, y: Any) -> Tensor:
+        """y in the model's units."""
+        schema, scaling = self._data.schema, self._data.scaling
+        if np.ndim(y) == 0 and not isinstance(y, dict):
+            y = np.full((len(self), *schema.y_shape), y)
+        targets = schema.encode_y(y)
+        if len(targets) != len(self):
+            raise InputError(
+                f"There are {len(targets)} targets for {len(self)} points. Give one each."
+            )
+        return ((targets - scaling.y_shift) / scaling.y_scale).to(**self._data.like)
+
+    def _need_distribution(self, wanted: str) -> None:
+        if self.kind == "point":
+            raise ModelError(
+                f"This model predicts a point, so it cannot give {wanted}. Use .mean, or fit a "
+                "model with a likelihood by a probabilistic objective such as PACOH."
+            )
+
+
+def _check_level(level: float) -> None:
+    if not 0 < level < 1:
+        raise InputError(f"The level must lie between 0 and 1, such as 0.9, not {level!r}.")

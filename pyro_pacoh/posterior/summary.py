@@ -1,0 +1,78 @@
+"""Draws as a table, and a fit as a few lines of text."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+import torch
+
+from ..errors import InputError
+
+if TYPE_CHECKING:
+    from .hyper import HyperPosterior
+
+_DRAWS_FOR_INTERVALS = 20
+_MOST_ROWS_A_SITE = 32
+
+
+class Summary(pd.DataFrame):
+    """A DataFrame that prints, below itself, why a column or a row is missing."""
+
+    def __repr__(self) -> str:
+        return "\n".join([super().__repr__(), *self.attrs.get("notes", ())])
+
+    def _repr_html_(self) -> None:
+        return None
+
+
+def summarise(draws: Mapping[str, np.ndarray], level: float = 0.9) -> pd.DataFrame:
+    """One row for each element of each site, with those statistics that the draws can support."""
+    if not 0 < level < 1:
+        raise InputError(f"The level must lie between 0 and 1, such as 0.9, not {level!r}.")
+    count = len(next(iter(draws.values())))
+    large = [name for name, values in draws.items() if values[0].size > _MOST_ROWS_A_SITE]
+    rows = {
+        name + (f"[{', '.join(map(str, index))}]" if index else ""): values[:, *index]
+        for name, values in draws.items()
+        if name not in large
+        for index in np.ndindex(values.shape[1:])
+    }
+    table = pd.DataFrame(rows, index=range(count), dtype=float)
+    columns, notes = {"mean": table.mean()}, []
+    if count == 1:
+        notes.append('A point estimate has no spread. For one, fit with method="vi" or "svgd".')
+    else:
+        columns["sd"] = table.std()
+    if count >= _DRAWS_FOR_INTERVALS:
+        columns |= {f"{100 * q:g}%": table.quantile(q) for q in (0.5 - level / 2, 0.5 + level / 2)}
+    elif count > 1:
+        notes.append(f'{count} particles are too few for intervals. For those, use method="vi".')
+    if large:
+        notes.append(f"Too large to list: {', '.join(large)}. See sample().")
+    summary = Summary(columns)
+    summary.attrs["notes"] = notes
+    return summary
+
+
+def describe(posterior: "HyperPosterior") -> str:
+    """What was fitted, to what, how, and at which temperatures."""
+    schema, temperatures = posterior.model.data.schema, posterior.temperatures
+    smallest, largest = sizes = posterior.records["size_range"].tolist()
+    weights = temperatures.weights(torch.tensor(sizes, dtype=torch.float64)).tolist()
+    inputs = ", ".join(schema.x_columns) or f"inputs of shape {schema.x_shape}"
+    chains = f"{len(posterior.chains)} chains of " * (len(posterior.chains) > 1)
+    lines = {
+        "model": repr(posterior.model),
+        "data": f"{temperatures.tasks:,} tasks of {_span(smallest, largest)} points; "
+        f"{', '.join(schema.y_columns)} from {inputs}",
+        "objective": repr(posterior.objective),
+        "tempering": f"{temperatures}; task weight {_span(*weights)}",
+        "method": f"{posterior.method!r}, {chains}{posterior.steps:,} of "
+        f"{posterior.schedule.steps:,} steps, seed {posterior.seed}",
+    }
+    return "\n".join(["HyperPosterior", *(f"  {key:<10} {text}" for key, text in lines.items())])
+
+
+def _span(*ends: float) -> str:
+    return " to ".join(dict.fromkeys(f"{end:.4g}" for end in sorted(ends)))

@@ -1,0 +1,203 @@
+"""New tasks, adapted to their context points."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from ..inference.approximation import as_guide
+from ..model.adaptation import Adaptation
+from ..model.data import select
+from ..model.predictive import Adapted
+from ..runtime.isolation import isolated
+from ..runtime.tracing import PyroModel, Sites
+from ..settings import check_count
+from ..tasks import Tasks, group_by_size
+from .piece import Piece, choose_components
+from .prediction import Prediction
+from .summary import summarise
+
+if TYPE_CHECKING:
+    from .hyper import HyperPosterior
+
+# Points in one batched call. It bounds memory, since each is held once for every component.
+POINTS_AT_ONCE = 4096
+
+
+class Group(NamedTuple):
+    """Tasks that were adapted together: their positions, and component weights of shape (C, B)."""
+
+    positions: np.ndarray
+    adapted: Adapted
+    log_weights: Tensor
+
+    def select(self, rows: np.ndarray) -> "Group":
+        """Some of the tasks."""
+        if len(rows) == len(self.positions):
+            return self
+        index = torch.from_numpy(rows)
+        return Group(self.positions[rows], self.adapted.select(index), self.log_weights[:, index])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TaskPosteriors(Sequence["TaskPosterior"]):
+    """Many adapted tasks, which predict in one batched call. Made by `adapt_many`."""
+
+    posterior: "HyperPosterior"
+    contexts: Tasks
+    adaptation: Adaptation
+    weighted: bool
+    seed: int | None
+    _groups: list[Group]
+
+    @classmethod
+    def of(
+        cls,
+        posterior: "HyperPosterior",
+        contexts: Tasks,
+        adaptation: Adaptation,
+        weighted: bool,
+        seed: int | None,
+    ) -> "TaskPosteriors":
+        """Adapt each of the posterior's priors to each context."""
+        model, groups = posterior.model, []
+        adaptation.check(model)
+        model.check_targets(contexts)
+        for positions in _groups(posterior, contexts.sizes):
+            with isolated(seed):
+                batch = model.data.batch(contexts, positions)
+                power = torch.full_like(batch.sizes, posterior.power)
+                adapted = adaptation.adapt(model, posterior.phis, batch, power)
+            shares = torch.zeros_like(adapted.log_weights[..., 0])
+            if weighted:
+                evidence = posterior.evidence(contexts[positions], seed=seed)
+                shares = torch.from_numpy(evidence.log_evidence).to(shares)
+            log_weights = adapted.log_weights + shares.log_softmax(0)[..., None]
+            groups.append(Group(positions, adapted, log_weights.transpose(1, 2).flatten(0, 1)))
+        return cls(posterior, contexts, adaptation, weighted, seed, groups)
+
+    def __len__(self) -> int:
+        return len(self.contexts)
+
+    def __getitem__(self, index: int) -> "TaskPosterior":  # type: ignore[override]
+        position = range(len(self))[index]
+        group = next(group for group in self._groups if position in group.positions)
+        group = group.select(np.flatnonzero(group.positions == position))
+        only = group._replace(positions=np.array([0]))
+        return TaskPosterior(replace(self, contexts=self.contexts[[position]], _groups=[only]))
+
+    def predict(self, queries: Tasks | Iterable[Any]) -> Prediction:
+        """Predict at one set of inputs for each task, given as `Tasks` or as a list.
+
+        The prediction holds the points of all tasks end to end, as `queries.y` does.
+        """
+        data = self.posterior.model.data
+        if isinstance(queries, Tasks):
+            queries = queries.conform(data.schema)
+        else:
+            queries = Tasks.from_inputs(queries, data.schema)
+        if len(queries) != len(self):
+            raise InputError(
+                f"There are queries for {len(queries)} tasks, but {len(self)} tasks were adapted. "
+                "Give one set of inputs for each, in the same order; a set may be empty."
+            )
+        with isolated(self.seed), torch.no_grad():
+            pieces = [piece for group in self._groups for piece in self._pieces(group, queries)]
+        return Prediction(pieces, data, len(queries.x))
+
+    def _pieces(self, group: Group, queries: Tasks) -> Iterator[Piece]:
+        for rows in _groups(self.posterior, queries.sizes[group.positions]):
+            positions, adapted, log_weights = group.select(rows)
+            if not queries.sizes[positions].any():
+                continue
+            batch = self.posterior.model.data.batch(queries, positions)
+            mixture = adapted.predict(batch._replace(covariates=adapted.context.covariates))
+            places = queries.offsets[positions, None] + np.arange(batch.mask.shape[1])
+            yield Piece(mixture, log_weights, batch.mask, places[batch.mask.cpu().numpy()])
+
+    def __repr__(self) -> str:
+        return f"TaskPosteriors({self.contexts!r}, adapted by {self.adaptation!r})"
+
+
+def _groups(posterior: "HyperPosterior", sizes: np.ndarray) -> list[np.ndarray]:
+    return group_by_size(sizes, pad=posterior.model.hypotheses.can_pad, max_points=POINTS_AT_ONCE)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TaskPosterior:
+    """One adapted task: its Gibbs posteriors under the learned priors. Made by `adapt`."""
+
+    _batch: TaskPosteriors
+
+    @property
+    def posterior(self) -> "HyperPosterior":
+        """The hyper-posterior that was adapted."""
+        return self._batch.posterior
+
+    @property
+    def context(self) -> Tasks:
+        """The one task that was adapted to."""
+        return self._batch.contexts
+
+    def predict(self, x: Any) -> Prediction:
+        """The predictive distribution at the inputs x: an array, or a table with named columns."""
+        return self._batch.predict([x])
+
+    def add(self, x: Any, y: Any = None) -> "TaskPosterior":
+        """The posterior after these further points. This one stays as it is."""
+        old, batch = self.context, self._batch
+        new = old.schema.task(x, y, old.covariates[0] if old.schema.n_covariates else None)
+        x, y = torch.cat([old.x, new.x]), torch.cat([old.y, new.y])
+        both = Tasks.from_flat(
+            x, y, [len(x)], old.schema, labels=old.labels, covariates=old.covariates
+        )
+        return TaskPosteriors.of(
+            self.posterior, both, batch.adaptation, batch.weighted, batch.seed
+        )[0]
+
+    def sample(self, count: int = 1000, seed: int | None = None) -> dict[str, np.ndarray]:
+        """Draws of the task's own parameters, the sites of `prior`, in the model's units."""
+        check_count("count", count)
+        hypotheses = self.posterior.model.hypotheses
+        with isolated(seed), torch.no_grad():
+            values = partial(hypotheses.values, task=self._task)
+            drawn = hypotheses.over(values, *self._draw(count))
+        return {name: value.cpu().numpy() for name, value in drawn.items()}
+
+    def summary(self, level: float = 0.9) -> pd.DataFrame:
+        """The mean, standard deviation and central interval of each of the task's parameters."""
+        return summarise(self.sample(4000, seed=0), level)
+
+    @property
+    def guide(self) -> PyroModel:
+        """A Pyro guide for `model.gibbs`, which draws a hypothesis from the mixture."""
+
+        def guide(*args: object, **kwargs: object) -> Sites:
+            with isolated(int(torch.randint(2**31, ()))), torch.no_grad():
+                phis, z = self._draw(1)
+            phi = {name: value[0] for name, value in phis.items()}
+            prior = partial(self.posterior.model.prior, phi, self._task.x, self._task.covariates)
+            return as_guide(prior, lambda: (z[0], z.new_zeros(())))()
+
+        return guide
+
+    @cached_property
+    def _task(self) -> Any:
+        return select(self._batch._groups[0].adapted.context, 0)
+
+    def _draw(self, count: int) -> tuple[Sites, Tensor]:
+        _, adapted, log_weights = self._batch._groups[0]
+        components = choose_components(log_weights, count)
+        return adapted.priors_of(components[:, 0]), adapted.draw(components)[:, 0]
+
+    def __repr__(self) -> str:
+        points, priors = len(self.context.x), len(self.posterior.priors)
+        return (
+            f"TaskPosterior({points} context points, {priors} priors, {self._batch.adaptation!r})"
+        )

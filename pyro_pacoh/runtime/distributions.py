@@ -1,0 +1,164 @@
+"""Questions about a torch distribution, answered in ways that work under `vmap`."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import pyro.distributions as dist
+import scipy.special
+import torch
+from pyro.distributions.torch_distribution import ExpandedDistribution
+from torch import Tensor
+from torch import distributions as td
+from torch.distributions import Distribution, Transform, constraints
+from torch.overrides import TorchFunctionMode
+
+from .batching import outside_vmap
+
+
+def shape(fn: Distribution) -> torch.Size:
+    """The shape of one draw."""
+    return fn.batch_shape + fn.event_shape
+
+
+def base(fn: Distribution) -> Distribution:
+    """`fn` without the wrappers that only regroup, repeat or mask its elements."""
+    while isinstance(fn, td.Independent | dist.MaskedDistribution | ExpandedDistribution):
+        fn = fn.base_dist
+    return fn
+
+
+def terms(fn: Distribution, value: Tensor) -> Tensor:
+    """`fn.log_prob(value)` before `to_event` adds up the elements."""
+    while isinstance(fn, td.Independent):
+        fn = fn.base_dist
+    return fn.log_prob(value)
+
+
+def support(fn: Distribution) -> Any:
+    """The constraint on one element."""
+    found = fn.support
+    while hasattr(found, "base_constraint"):
+        found = found.base_constraint  # type: ignore[union-attr]
+    return found
+
+
+def is_real(fn: Distribution) -> bool:
+    """Whether every element ranges over the whole real line."""
+    return support(fn) is constraints.real
+
+
+def typical(fn: Distribution, to_support: Transform) -> tuple[Tensor, Tensor]:
+    """A centre and a spread of `fn` on the real line. They set where a search starts and its pace.
+
+    They are read from the parameters, not estimated from draws, so they are the same every time.
+    """
+    inner: Any = base(fn)
+    centre = spread = None
+    if isinstance(inner, td.Normal | td.LogNormal | td.StudentT | td.Cauchy | td.Laplace):
+        centre, spread = inner.loc, inner.scale
+    elif isinstance(inner, td.HalfCauchy):
+        centre = inner.scale.log()
+    else:
+        with suppress(NotImplementedError):
+            centre = to_support.inv(inner.mean.expand(shape(fn))).nan_to_num(0.0, 0.0, 0.0)
+            spread = inner.stddev.nan_to_num(1.0, 1.0) if is_real(fn) else None
+    centre = torch.zeros(()) if centre is None else centre
+    spread = torch.ones_like(centre) if spread is None else spread
+    free_shape = to_support.inverse_shape(shape(fn))
+    return centre.expand(free_shape), spread.expand(free_shape)
+
+
+def draw(fn: Distribution) -> Tensor:
+    """One draw, reparameterised if possible."""
+    with _OutOfPlaceNoise():
+        return fn.rsample() if fn.has_rsample else fn.sample()
+
+
+class _OutOfPlaceNoise(TorchFunctionMode):
+    """torch's samplers fill an unbatched tensor in place, which cannot differ between rows."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if kwargs or name not in ("normal_", "uniform_", "exponential_", "cauchy_"):
+            return func(*args, **(kwargs or {}))
+        blank, *parameters = args
+        like = {"dtype": blank.dtype, "device": blank.device}
+        if name == "uniform_":
+            low, high = parameters or (0.0, 1.0)
+            return low + (high - low) * torch.rand(blank.shape, **like)
+        if parameters:
+            return func(*args)
+        if name == "normal_":
+            return torch.randn(blank.shape, **like)
+        uniform = torch.rand(blank.shape, **like)
+        return -(-uniform).log1p() if name == "exponential_" else (math.pi * (uniform - 0.5)).tan()
+
+
+def mean(fn: Distribution) -> Tensor:
+    """The mean; of the class index for a categorical distribution."""
+    return _class_moment(fn, 1) if isinstance(fn, td.Categorical) else fn.mean
+
+
+def variance(fn: Distribution) -> Tensor:
+    """The variance; of the class index for a categorical distribution."""
+    if isinstance(fn, td.Categorical):
+        return _class_moment(fn, 2) - _class_moment(fn, 1) ** 2
+    return fn.variance
+
+
+def _class_moment(fn: td.Categorical, order: int) -> Tensor:
+    return (fn.probs * torch.arange(fn.probs.shape[-1]).to(fn.probs) ** order).sum(-1)
+
+
+def probabilities(fn: Distribution) -> Tensor:
+    """Class probabilities along a new last axis, for a Bernoulli or categorical distribution."""
+    probs = fn.probs  # type: ignore[attr-defined]
+    return probs if isinstance(fn, td.Categorical) else torch.stack([1 - probs, probs], -1)
+
+
+def log_prob(fn: Distribution, y: Tensor) -> Tensor:
+    """The log density at any real y: −∞ outside the support."""
+    allowed = fn.support.check(y)  # type: ignore[union-attr]
+    if isinstance(fn, td.Categorical):
+        y = y.where(allowed, 0)
+    return fn.log_prob(y).where(allowed, -math.inf)
+
+
+def cdf(fn: Distribution, y: Tensor) -> Tensor:
+    """P(Y ≤ y) at any real y, also for common distributions whose CDF torch lacks."""
+    if isinstance(fn, td.Bernoulli | td.Categorical):
+        probs = probabilities(fn)
+        return (probs * (torch.arange(probs.shape[-1]).to(y) <= y[..., None])).sum(-1)
+    bounds = support(fn)
+    y = y.floor() if bounds.is_discrete else y
+    inside = _cdf_inside_support(fn, y)
+    if hasattr(bounds, "lower_bound"):
+        below = y < bounds.lower_bound if bounds.is_discrete else y <= bounds.lower_bound
+        inside = torch.where(below, 0.0, inside)
+    if hasattr(bounds, "upper_bound"):
+        inside = torch.where(y >= bounds.upper_bound, 1.0, inside)
+    return inside
+
+
+def _cdf_inside_support(fn: Distribution, y: Tensor) -> Tensor:
+    if isinstance(fn, td.StudentT):
+        return _by_scipy(scipy.special.stdtr, fn.df, (y - fn.loc) / fn.scale)
+    if isinstance(fn, td.Poisson):
+        return _by_scipy(scipy.special.pdtr, y, fn.rate)
+    if isinstance(fn, td.Binomial):
+        return _by_scipy(scipy.special.betainc, fn.total_count - y, y + 1, 1 - fn.probs)
+    if isinstance(fn, td.NegativeBinomial):
+        return _by_scipy(scipy.special.betainc, fn.total_count, y + 1, 1 - fn.probs)
+    if isinstance(fn, td.Beta):
+        return _by_scipy(scipy.special.betainc, fn.concentration1, fn.concentration0, y)
+    return fn.cdf(y)
+
+
+def _by_scipy(function: Callable[..., Any], *arguments: Tensor) -> Tensor:
+    def call(*tensors: Tensor) -> tuple[Tensor]:
+        result = function(*(tensor.cpu().numpy() for tensor in tensors))
+        return (torch.from_numpy(result).to(tensors[-1]),)
+
+    return outside_vmap(call, *torch.broadcast_tensors(*arguments))[0]

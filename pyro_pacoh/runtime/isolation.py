@@ -1,0 +1,82 @@
+"""Keeps the library's use of Pyro and torch apart from the caller's."""
+
+import secrets
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import pyro
+import torch
+from pyro.poutine.runtime import _DIM_ALLOCATOR
+
+from ..settings import check_count
+
+# Pyro's handler stack and torch's random stream belong to the process, not to a thread.
+_LOCK = threading.RLock()
+
+
+@contextmanager
+def isolated(seed: int | None = None) -> Iterator[None]:
+    """Run with a private param store, handler stack and random stream, and with autograd on.
+
+    Without a seed the stream is a fresh one. The caller's own is left as it was either way.
+    """
+    with (
+        _LOCK,
+        pyro.poutine.block(),
+        _no_plates(),
+        pyro.get_param_store().scope(),
+        validation(False),
+        seeded(chosen_seed(seed)),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
+        yield
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Draw from the stream of `seed`, then return to the stream in use before."""
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(devices):
+        reseed(seed)
+        yield
+
+
+@contextmanager
+def validation(enabled: bool) -> Iterator[None]:
+    """Switch the checks of Pyro and torch, whose branches on values `vmap` cannot take."""
+    switches = ("distributions_pyro", "distributions_torch", "infer", "poutine")
+    with pyro.settings.context(**{f"validate_{name}": enabled for name in switches}):
+        yield
+
+
+@contextmanager
+def _no_plates() -> Iterator[None]:
+    """`poutine.block` hides a caller's plates, but not the dimensions that they have taken."""
+    taken, _DIM_ALLOCATOR._stack = _DIM_ALLOCATOR._stack, []
+    try:
+        yield
+    finally:
+        _DIM_ALLOCATOR._stack = taken
+
+
+def reseed(seed: int) -> None:
+    """A quick `torch.manual_seed` that queues nothing for devices that are not in use."""
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
+
+
+def chosen_seed(seed: int | None) -> int:
+    """The user's seed, checked, or a fresh one."""
+    if seed is None:
+        return secrets.randbits(32)
+    check_count("seed", seed, least=0)
+    return int(seed) % 2**64
+
+
+def child_seed(seed: int, *path: int) -> int:
+    """An independent seed for one part of a job, such as a chain or a step."""
+    return int(np.random.SeedSequence(seed, spawn_key=path).generate_state(1)[0])

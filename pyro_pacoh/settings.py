@@ -1,0 +1,116 @@
+"""Settings objects: checked when they are made, and saved as JSON by name, never as code."""
+
+import dataclasses
+import importlib
+import math
+import numbers
+import pkgutil
+from collections.abc import Collection, Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from .errors import FormatError, InputError
+
+_PACKAGES_WITH_SETTINGS = ("baselines", "families", "inference", "model")
+
+
+class Settings:
+    """The base of the dataclasses that a saved prior may name.
+
+    A class is saved as "Kind.Name", where Kind is its ancestor just below `Settings`. A class can
+    therefore move between files, but its name and fields are part of the file format.
+    """
+
+    _saved_classes: ClassVar[dict[str, type["Settings"]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__.startswith(f"{__package__}."):
+            known = cls._saved_classes.setdefault(_saved_name(cls), cls)
+            if known.__module__ != cls.__module__:
+                raise TypeError(f"{cls} and {known} would be saved under one name.")
+
+
+class NotSavableError(Exception):
+    """A value holds the user's own code, which no file can."""
+
+
+def _saved_name(cls: type) -> str:
+    return f"{cls.__mro__[cls.__mro__.index(Settings) - 1].__name__}.{cls.__name__}"
+
+
+def encode(value: Any) -> Any:
+    """Turn settings, and the plain values in them, into strict JSON."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, tuple | list):
+        return [encode(item) for item in value]
+    if isinstance(value, Mapping):
+        return {"dict": {key: encode(item) for key, item in value.items()}}
+    if dataclasses.is_dataclass(value) and type(value) in Settings._saved_classes.values():
+        names = [field.name for field in dataclasses.fields(value) if field.init]
+        fields = {name: encode(getattr(value, name)) for name in names}
+        return {"type": _saved_name(type(value)), "fields": fields}
+    raise NotSavableError(type(value).__name__)
+
+
+def decode(value: Any) -> Any:
+    """The inverse of `encode`; sequences come back as tuples."""
+    if isinstance(value, list):
+        return tuple(decode(item) for item in value)
+    if not isinstance(value, dict):
+        return value
+    if "float" in value:
+        return float(value["float"])
+    if "dict" in value:
+        return {key: decode(item) for key, item in value["dict"].items()}
+    fields = {name: decode(item) for name, item in value["fields"].items()}
+    return _saved_class(value["type"])(**fields)
+
+
+def _saved_class(name: str) -> type[Settings]:
+    if name not in Settings._saved_classes:
+        _import_all_settings()
+    if name not in Settings._saved_classes:
+        raise FormatError(f"The file uses {name!r}, which this release lacks. Upgrade pyro-pacoh.")
+    return Settings._saved_classes[name]
+
+
+def _import_all_settings() -> None:
+    root = importlib.import_module(str(__package__))
+    for found in pkgutil.iter_modules(root.__path__):
+        if found.name in _PACKAGES_WITH_SETTINGS:
+            package = importlib.import_module(f"{__package__}.{found.name}")
+            for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+                importlib.import_module(module.name)
+
+
+def check_count(name: str, value: Any, least: int = 1) -> None:
+    """Refuse anything but a whole number of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def check_positive(name: str, value: Any, *, infinite: bool = False) -> None:
+    """Refuse anything but a positive number, which must be finite unless `infinite`."""
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_number or not value > 0 or (math.isinf(value) and not infinite):
+        allowed = "a positive number or math.inf" if infinite else "a positive, finite number"
+        raise InputError(f"{name} must be {allowed}, not {value!r}.")
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    """Refuse anything but one of `choices`."""
+    if not isinstance(value, str) or value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def check_dtype(dtype: Any) -> None:
+    """Refuse a dtype in which torch cannot factorise a matrix."""
+    if dtype not in (torch.float32, torch.float64):
+        raise InputError(f"dtype must be torch.float32 or torch.float64, not {dtype!r}.")
