@@ -3,11 +3,15 @@
 from .characters import omniglot
 from .environment import Environment
 from .grouped import GROUPED_TABLES, grouped_table
+from .images import cifar_fs, mini_imagenet
 from .public import Benchmark, berkeley, physionet
 from .synthetic import Cauchy, Logistic, NoisySinusoids, ShiftedSinusoids, Sinc, Sinusoid
+from .texts import GLUE_TASKS, LEOPARD_TASKS, glue, leopard
 
 __all__ = [
+    "GLUE_TASKS",
     "GROUPED_TABLES",
+    "LEOPARD_TASKS",
     "Benchmark",
     "Cauchy",
     "Environment",
@@ -17,7 +21,11 @@ __all__ = [
     "Sinc",
     "Sinusoid",
     "berkeley",
+    "cifar_fs",
+    "glue",
     "grouped_table",
+    "leopard",
+    "mini_imagenet",
     "omniglot",
     "physionet",
 ]

@@ -1,0 +1,89 @@
+"""The few-shot image sets CIFAR-FS and Mini-ImageNet, read from the user's copies."""
+
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ..errors import InputError
+from ..settings import check_choice, check_count
+from .public import Folder, locate
+
+Part = Literal["train", "val", "test"]
+_PARTS = ("train", "val", "test")
+_SUFFIXES = (".jpg", ".jpeg", ".png")
+
+
+class Images(NamedTuple):
+    """Colour images. Pass them to `few_shot_tasks` as x and labels."""
+
+    images: np.ndarray  # (images, 3, size, size), float32, from 0 to 1
+    labels: np.ndarray
+
+
+def cifar_fs(part: Part, folder: Folder = None) -> Images:
+    """The 64, 16 or 20 classes of CIFAR-100 (Krizhevsky 2009) in Bertinetto et al.'s split.
+
+    Reads the folders cifar_fs/PART/CLASS/ of images, or the archive cifar_fs/cifar_fs_100.npz with
+    `images` (classes, images, 32, 32, 3), and each class's `class_names` and `split`.
+    """
+    check_choice("part", part, _PARTS)
+    names = f"cifar_fs/{part}", "cifar_fs/cifar_fs_100.npz"
+    path = locate(folder, *names, source="https://github.com/bertinetto/r2d2")
+    if path.is_dir():
+        return _read(_class_folders(path), 32)
+    try:
+        with np.load(path) as archive:
+            chosen = archive["split"] == part
+            images, classes = archive["images"][chosen], archive["class_names"][chosen]
+        return _images(images.reshape(-1, 32, 32, 3), classes.repeat(images.shape[1]))
+    except (zipfile.BadZipFile, zlib.error, OSError, ValueError, KeyError, EOFError) as error:
+        raise InputError(f"{path} is not CIFAR-FS ({error}). Save it again.") from None
+
+
+def mini_imagenet(part: Part, folder: Folder = None, size: int = 84) -> Images:
+    """The 64, 16 or 20 classes of Mini-ImageNet in Ravi and Larochelle's split, cut to squares.
+
+    Reads the folders mini_imagenet/PART/CLASS/ of images, or the list mini_imagenet/PART.csv, whose
+    columns `filename` and `label` describe the files in mini_imagenet/images/.
+    """
+    check_choice("part", part, _PARTS)
+    check_count("size", size)
+    names = f"mini_imagenet/{part}", f"mini_imagenet/{part}.csv"
+    path = locate(folder, *names, source="https://image-net.org")
+    return _read(_class_folders(path) if path.is_dir() else _listed(path), size)
+
+
+def _class_folders(path: Path) -> dict[Path, str]:
+    files = [file for file in sorted(path.glob("*/[!.]*")) if file.suffix.lower() in _SUFFIXES]
+    if not files:
+        raise InputError(f"{path} holds no images. Give each class a folder of JPEG or PNG files.")
+    return {file: file.parent.name for file in files}
+
+
+def _listed(path: Path) -> dict[Path, str]:
+    try:
+        table = pd.read_csv(path, usecols=["filename", "label"], dtype=str, keep_default_na=False)
+    except ValueError:
+        raise InputError(f"{path} needs the columns filename and label.") from None
+    return {path.parent / "images" / row.filename: row.label for row in table.itertuples()}
+
+
+def _read(files: dict[Path, str], size: int) -> Images:
+    from PIL import Image, ImageOps  # comes with Matplotlib
+
+    pixels = np.empty((len(files), size, size, 3), np.uint8)
+    for place, file in enumerate(files):
+        try:
+            with Image.open(file, formats=["JPEG", "PNG"]) as image:
+                pixels[place] = ImageOps.fit(image.convert("RGB"), (size, size))
+        except OSError as error:
+            raise InputError(f"{file} cannot be read ({error}). Replace or remove it.") from None
+    return _images(pixels, np.array(list(files.values())))
+
+
+def _images(pixels: np.ndarray, labels: np.ndarray) -> Images:
+    return Images(np.ascontiguousarray(pixels.transpose(0, 3, 1, 2), np.float32) / 255, labels)
