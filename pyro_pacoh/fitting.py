@@ -265,6 +265,7 @@ def _checked(posterior: HyperPosterior, tasks: Tasks) -> HyperPosterior:
 
 def _digest(tasks: Tasks) -> np.ndarray:
     digest = hashlib.sha256()
-    for part in (tasks.offsets, tasks.x.numpy(), tasks.y.numpy(), tasks.covariates.numpy()):
-        digest.update(np.ascontiguousarray(part).ravel())
+    for part in (tasks.offsets, tasks.x, tasks.y, tasks.covariates):
+        for start in range(0, len(part), 4096):  # few-shot tasks gather their images on demand
+            digest.update(np.ascontiguousarray(part[start : start + 4096]).ravel())
     return np.frombuffer(digest.digest(), np.uint8)

@@ -37,16 +37,15 @@ def gibbs_target(model: "Model", phis: Sites, batch: Batch, power: Tensor) -> Ta
     A search starts with the prior's own spread.
     """
     hypotheses = model.hypotheses
+    score = hypotheses.scorer(phis, batch)
 
-    def one_prior(phi: Sites, z: Tensor) -> Tensor:
-        log_prior, log_likelihood = hypotheses.score(phi, z, batch)
+    def log_joint(z: Tensor) -> Tensor:
+        log_prior, log_likelihood = score(z)
         return log_prior + power[:, None] * log_likelihood
 
     with torch.no_grad():
         centre, spread = hypotheses.over(lambda phi: hypotheses.typical(phi, batch), phis)
-    return Target(
-        lambda z: hypotheses.over(one_prior, phis, z), centre[:, :, None], spread[:, :, None], 1.0
-    )
+    return Target(log_joint, centre[:, :, None], spread[:, :, None], 1.0)
 
 
 @dataclass(frozen=True)
@@ -55,13 +54,13 @@ class Optimised(Adaptation):
 
     Args:
         learning_rate: in units of the prior's spread.
-        draws: the most hypotheses kept for each prior and task.
+        draws: the hypotheses that `VI` gives a task, over all priors.
     """
 
     method: GradientMethod
     steps: int = 300
     learning_rate: float = 0.15
-    draws: int = 64
+    draws: int = 512
 
     def __post_init__(self) -> None:
         check_count("draws", self.draws)
@@ -75,5 +74,7 @@ class Optimised(Adaptation):
     def adapt(self, model: "Model", phis: Sites, context: Batch, power: Tensor) -> Adapted:
         target = gibbs_target(model, phis, context, power)
         parameters = self.method.solve(target, Schedule(self.steps, self.learning_rate))
-        z = target.unstandardise(self.method.draw(parameters, target.size, self.draws)[0])
+        priors, _, particles, _ = parameters.shape
+        count = -(-self.draws // priors) if self.method.has_density else particles
+        z = target.unstandardise(self.method.draw(parameters, target.size, count)[0])
         return Sampled(model, phis, context, z.new_full(z.shape[:-1], -math.log(z.shape[-2])), z)

@@ -105,6 +105,10 @@ class Hypotheses:
 
         return self.over(lambda rows, task: self.over(lambda row: one(row, task), rows), z, batch)
 
+    def scorer(self, phis: Sites, batch: Batch) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+        """`score` for K priors and z of shape (K, B, L, D). A family may prepare for many calls."""
+        return lambda z: self.over(lambda phi, rows: self.score(phi, rows, batch), phis, z)
+
     def values(self, phi: Sites, z: Tensor, task: Batch) -> Sites:
         """The prior's named sites at one z, for a task without its batch axis."""
         run = RunAt(z)
