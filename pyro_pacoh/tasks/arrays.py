@@ -17,7 +17,7 @@ def as_array(values: Any, what: str) -> np.ndarray:
         values = values.detach().cpu()
         return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
     if isinstance(values, np.ma.MaskedArray):
-        return values.astype(np.float64).filled(np.nan)
+        return np.where(np.ma.getmaskarray(values), np.nan, values.data)
     if isinstance(values, list | tuple) and values and isinstance(values[0], torch.Tensor):
         values = [as_array(value, what) for value in values]
     try:

@@ -35,9 +35,8 @@ def fields_from_frame(
     frame = _select(frame, [name for names in roles for name in names])
     (task,), x, y, covariates = ([str(name) for name in names] for names in roles)
 
-    kept = complete_rows(frame, locator(frame, task), drop_missing)
+    kept = kept_rows(frame, task, drop_missing)
     if len(kept) < len(frame):
-        _report_dropped(frame[task], kept)
         frame = frame.iloc[kept]
     locate = locator(frame, task)
     schema = Schema(
@@ -120,7 +119,7 @@ def fields_from_arrays(pairs: Any, labels: Any, covariates: Any, drop_missing: b
 
     images = isinstance(x, np.ndarray)
     inputs = pd.DataFrame({"x": x.reshape(len(x), -1).sum(1, dtype=float)}) if images else x
-    kept = complete_rows(pd.concat([inputs, y], axis=1), locate, drop_missing)
+    kept = _complete_rows(pd.concat([inputs, y], axis=1), locate, drop_missing)
     if len(kept) < len(owner):
         _report_dropped(pd.Series(labels[owner]), kept)
         x, y = x[kept] if images else x.iloc[kept], y.iloc[kept]
@@ -148,7 +147,15 @@ def fields_from_arrays(pairs: Any, labels: Any, covariates: Any, drop_missing: b
     }
 
 
-def complete_rows(frame: pd.DataFrame, locate: Locator, drop_missing: bool) -> np.ndarray:
+def kept_rows(frame: pd.DataFrame, task: str, drop_missing: bool) -> np.ndarray:
+    """The positions of a long table's complete rows, with a warning if that is not all."""
+    kept = _complete_rows(frame, locator(frame, task), drop_missing)
+    if len(kept) < len(frame):
+        _report_dropped(frame[task], kept)
+    return kept
+
+
+def _complete_rows(frame: pd.DataFrame, locate: Locator, drop_missing: bool) -> np.ndarray:
     """The positions of the rows that lack nothing. Unless `drop_missing`, that must be all."""
     complete = np.ones(len(frame), dtype=bool)
     for name, values in frame.items():

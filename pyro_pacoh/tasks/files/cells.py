@@ -59,7 +59,7 @@ class Cells:
         texts = [_text(cell) or None for cell in self._cells]
         spellings: dict[str, str] = {}
         for text in filter(None, texts):
-            if (other := spellings.setdefault(fold(text), text)) != text:
+            if (other := spellings.setdefault(fold(text).removesuffix(".0"), text)) != text:
                 warn(
                     f"Column {self.name!r} has both {show(other)} and {show(text)}, which are "
                     "kept apart. If they are one, spell them alike."
@@ -218,7 +218,7 @@ def disguised_kind(texts: Sequence[str]) -> tuple[str, str]:
         return kind, hits[kind][0]
     if all(re.search(r"\d", text) for text in texts):
         forms = {re.sub(r"[\d.,]+", "0", text).lstrip("-+") for text in texts}
-        measured = len(forms) == 1 and re.fullmatch(r"0 ?[^0]+", *forms) and len(texts) > 1
+        measured = len(forms) == 1 and re.fullmatch(r"0 ?[^0]+", min(forms)) and len(texts) > 1
         dated = all(
             re.search(r"\b\d\d?\b.+\b(19|20)\d\d\b|(19|20)\d\d\D+\d\d?\b", t) for t in texts
         )

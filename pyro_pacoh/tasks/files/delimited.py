@@ -10,6 +10,7 @@ import io
 import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
+from typing import Any
 
 import pandas as pd
 
@@ -51,7 +52,8 @@ def read_delimited(
     rows = _rows(lines, sep, found[sep][2])
     header = next(rows)[1]
     named = max(i for i, name in enumerate(header, 1) if name.strip())
-    short, parts = [], []
+    short: list[tuple[int, int]] = []
+    parts: list[pd.DataFrame] = []
     while chunk := list(islice(rows, _ROWS_AT_A_TIME)):
         if not parts and sep != "," and _has_row_names(chunk, len(header)):
             header, named = ["", *header], named + 1
@@ -115,7 +117,7 @@ def _decode_line(line: bytes) -> str:
     return line.decode("latin-1")
 
 
-def _reader(lines: Sequence[str], sep: str, strict: bool = False) -> "csv._reader":
+def _reader(lines: Sequence[str], sep: str, strict: bool = False) -> Any:
     source = (line.strip() + "\n" for line in lines) if sep == " " else lines
     return csv.reader(source, delimiter=sep, skipinitialspace=True, strict=strict)
 
