@@ -76,7 +76,9 @@ class NUTS(Method):
             point = kernel.sample(point)
             row = max(0, step - warm_up)
             draws[row] = point["u"].detach()
-            before, divergences = divergences, len(kernel.diagnostics()["divergences"])
+            before = divergences
+            if step >= warm_up:
+                divergences = len(kernel.diagnostics()["divergences"])
             with torch.no_grad():
                 value = target.log_density(draws[row : row + 1]).item()
             statistics = {"objective": value, "diverging": float(divergences > before)}

@@ -19,11 +19,12 @@ class VI(GradientMethod):
 
     Args:
         samples: draws from q in each step, taken in mirrored pairs.
-        initial_scale: the first standard deviation of q, as a share of the prior's spread.
+        initial_scale: the first standard deviation of q, as a share of the prior's spread. It is
+            small because Adam widens q far more quickly than it narrows it.
     """
 
     samples: int = 8
-    initial_scale: float = 0.1
+    initial_scale: float = 0.001
 
     name = "vi"
     has_density = True

@@ -59,8 +59,10 @@ class MetaModel(Model):
         self._parameters: dict[str, tuple[Tensor, Any]] = {}
 
     def hyper_prior(self) -> Sites:
-        phi = {name: _flat_site(name, *found) for name, found in self._parameters.items()}
+        phi: Sites = {}
         with _Parameters(phi), _Record(phi):
+            for name, (start, constraint) in self._parameters.items():
+                _flat_site(name, start.to(self.data.device), constraint)
             self._run_hyper_prior()
         return phi
 
@@ -133,10 +135,10 @@ def _flat_site(name: str, start: Tensor, constraint: Any) -> Tensor:
     """A site without density, whose distribution only says where a search starts."""
     transform = biject_to(constraint)
     free = transform.inv(start)
-    fn = dist.Normal(free, 1.0).to_event(free.dim())
-    if constraint is not constraints.real:
-        fn = dist.TransformedDistribution(fn, [transform])
-    return pyro.sample(name, fn.mask(False))
+    fn = dist.Normal(free, 1.0).to_event(free.dim()).mask(False)
+    if constraint is constraints.real:
+        return pyro.sample(name, fn)
+    return pyro.deterministic(name, transform(pyro.sample(f"{name}_unconstrained", fn)))
 
 
 class _Parameters(Messenger):

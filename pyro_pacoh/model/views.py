@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..runtime.isolation import seeded, validation
-from ..runtime.tracing import PyroModel, RunTypical, Sites
+from ..runtime.tracing import PyroModel, RunGiven, RunTypical, Sites
 from ..settings import check_count, check_positive
 from ..tasks import Batch, Tasks, group_by_size
 from .objectives import Objective
@@ -117,7 +117,7 @@ def _checked_phi(model: "Model", phi: Mapping[str, Any]) -> Sites:
                 f"but has {given}. One draw of a posterior is posterior.guide()."
             )
         values[name] = value
-    return values
+    return RunGiven(values).call(model.hyper_prior)
 
 
 def generative_model(model: "Model", tasks: Tasks, observed: bool) -> PyroModel:

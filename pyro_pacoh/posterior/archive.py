@@ -22,7 +22,8 @@ _LARGEST_MANIFEST = 64 * 2**20
 
 def write(path: Path, manifest: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
     """Write beside `path` and then rename, so that a failure leaves an earlier file whole."""
-    text = json.dumps({"format": FORMAT, "version": VERSION, **manifest}, indent=1, allow_nan=False)
+    header = {"format": FORMAT, "version": VERSION, "arrays": list(arrays)}
+    text = json.dumps({**header, **manifest}, indent=1, allow_nan=False)
     if not path.parent.is_dir():
         raise FileNotFoundError(f"The folder {str(path.parent)!r} does not exist. Create it first.")
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
@@ -50,8 +51,8 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
                 _check_sizes(archive, path)
                 manifest = json.loads(archive.read(_MANIFEST))
                 _check_version(manifest, path)
-                names = [name for name in archive.namelist() if name.endswith(".npy")]
-                return manifest, {name[:-4]: _array(archive.read(name)) for name in names}
+                names = manifest["arrays"]
+                return manifest, {name: _array(archive.read(f"{name}.npy")) for name in names}
         except FormatError:
             raise
         except Exception as error:  # zipfile and NumPy's header parser raise a dozen kinds

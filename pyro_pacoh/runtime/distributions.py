@@ -81,6 +81,8 @@ class _OutOfPlaceNoise(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
+        if name == "clamp_" and list(kwargs or ()) == ["min"]:  # vmap would warn, and loop
+            return args[0].clamp_min_(kwargs["min"])
         if kwargs or name not in ("normal_", "uniform_", "exponential_", "cauchy_"):
             return func(*args, **(kwargs or {}))
         blank, *parameters = args

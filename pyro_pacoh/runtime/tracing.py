@@ -12,7 +12,7 @@ from pyro.distributions.util import scale_and_mask
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.distributions import Distribution, Transform, biject_to
+from torch.distributions import Distribution, MixtureSameFamily, Transform, biject_to
 
 from ..errors import ModelError
 from . import distributions
@@ -152,7 +152,10 @@ class RunTypical(Run):
 
 def to_support(name: str, fn: Distribution) -> Transform:
     """The map from the real line to the support of a latent site."""
+    inner = distributions.base(fn)
     try:
+        if isinstance(inner, MixtureSameFamily):  # torch has no map for a mixture's own support
+            return biject_to(inner.component_distribution.support)
         return biject_to(fn.support)
     except NotImplementedError:
         raise ModelError(
