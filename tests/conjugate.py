@@ -47,7 +47,9 @@ def covariance(x, noise, power):
 def log_evidence(center, x, y, noise=0.3, power=1.0):
     x, y = np.asarray(x), np.asarray(y)
     gaussian = multivariate_normal(x @ center, covariance(x, noise, power)).logpdf(y)
-    return gaussian + len(y) / 2 * ((1 - power) * math.log(2 * math.pi * noise**2) - math.log(power))
+    return gaussian + len(y) / 2 * (
+        (1 - power) * math.log(2 * math.pi * noise**2) - math.log(power)
+    )
 
 
 def hyper_posterior(tasks, noise=0.3, lam=math.inf, beta=None):
