@@ -60,6 +60,8 @@ class Model(Settings, ABC):
     """
 
     _data: DataSpec | None = None
+    # Whether a prediction always weighs the priors by their evidence on the context.
+    weighs_priors = False
 
     @abstractmethod
     def hyper_prior(self) -> Sites:

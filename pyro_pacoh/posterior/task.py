@@ -75,7 +75,7 @@ class TaskPosteriors(Sequence["TaskPosterior"]):
                 power = torch.full_like(batch.sizes, posterior.power)
                 adapted = adaptation.adapt(model, posterior.phis, batch, power)
             shares = torch.zeros_like(adapted.log_weights[..., 0])
-            if weighted:
+            if weighted or model.weighs_priors:
                 evidence = posterior.evidence(contexts[positions], seed=seed)
                 shares = torch.from_numpy(evidence.log_evidence).to(shares)
             log_weights = adapted.log_weights + shares.log_softmax(0)[..., None]
