@@ -1,0 +1,102 @@
+"""The command `pyro-pacoh`.
+
+A command is a module named in `COMMANDS`. Its docstring is its help, `add_arguments(parser)`
+declares its options, and `run(args)` does the work. Only `run` imports anything heavy, so that
+`--help` answers at once.
+"""
+
+import argparse
+import importlib
+import io
+import os
+import re
+import sys
+import warnings
+from collections.abc import Sequence
+
+from ..errors import PacohError, PacohWarning
+
+COMMANDS = (
+    "demo",
+    "fit",
+    "predict",
+    "evaluate",
+)
+INTERRUPTED = 130  # what a shell reports after Ctrl-C
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line, and return its exit status."""
+    parser = _parser()
+    args = parser.parse_args(argv)
+    if args.command is None:
+        parser.print_help()
+        return 2
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # λ and ± on an ASCII terminal
+
+    def say(kind: str, message: object) -> None:
+        print(f"{kind}: {_with_flags(str(message), args)}", file=sys.stderr)
+
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", PacohWarning)
+            warnings.showwarning = lambda message, *_, **__: say("warning", message)
+            args.run(args)
+            sys.stdout.flush()
+    except BrokenPipeError:  # the reader of our output, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except PacohError as error:
+        say("error", error)
+        return 1
+    except OSError as error:
+        say("error", f"{error.filename}: {error.strerror}." if error.filename else error)
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return INTERRUPTED
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="pyro-pacoh",
+        description="Learn a prior from many small data sets, and predict for a new one.",
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    for name in COMMANDS:
+        module = importlib.import_module(f".{name}", __name__)
+        text = module.__doc__ or ""
+        command = commands.add_parser(
+            name,
+            help=text.partition("\n")[0],
+            description=text,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+class _Version(argparse.Action):
+    """Looks the version up only when asked, since that takes longer than all the rest."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print(parser.prog, version("pyro-pacoh"))
+        parser.exit()
+
+
+def _with_flags(message: str, args: argparse.Namespace) -> str:
+    """Respell the cure that a message names: decimal=',' becomes --decimal ','."""
+
+    def flag(match: re.Match[str]) -> str:
+        name, quoted = match.groups()
+        if name not in vars(args):
+            return match[0]
+        return f"--{name.replace('_', '-')} {quoted or ''}".rstrip()
+
+    return re.sub(r"""(?<= )([a-z_]+)=(?:True|('[^']*'|"[^"]*")|(?=[ .,]|$))""", flag, message)

@@ -1,0 +1,204 @@
+import io
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+
+import pyro_pacoh as pacoh
+from pyro_pacoh.cli import COMMANDS, main
+from pyro_pacoh.inference.method import Schedule
+
+ROLES = {"task": "id", "x": ["day", "dose"], "y": "y", "covariates": ["arm"]}
+COLUMNS = "--task id --x day dose --y y --covariates arm"
+FIT = f"fit train.csv {COLUMNS} --model linear --steps 20 --seed 0 --quiet"
+NEW = """\
+note,id,arm,day,dose,y
+a,007,v,2024-01-03,1.50,
+b,=1+1,u,2024-01-01,0.5,4.25
+c,NA,u,2024-01-02,2,
+d,007,v,2024-01-01,1,3
+e,=1+1,u,2024-01-09,0,
+f,007,v,2024-01-02,3,NA
+g,<b>,v,2024-01-02,3,1
+"""
+
+
+@pytest.fixture(scope="module")
+def frame():
+    rng = np.random.default_rng(0)
+    return pd.DataFrame(
+        {
+            "id": np.repeat(list("pqrstu"), 4),
+            "arm": np.repeat(list("uv"), 12),
+            "day": np.tile(pd.date_range("2024-01-01", periods=4), 6),
+            "dose": rng.uniform(0, 3, 24),
+            "y": rng.normal(4, 1, 24),
+        }
+    )
+
+
+@pytest.fixture(scope="module")
+def posterior(frame):
+    tasks = pacoh.Tasks.from_frame(frame, **ROLES)
+    return pacoh.fit(pacoh.Linear(), tasks, steps=20, seed=0, progress=False)
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys, frame, posterior):
+    """Run a command line in a folder that holds train.csv, new.csv and given.pacoh."""
+    monkeypatch.chdir(tmp_path)
+    frame.to_csv("train.csv", index=False)
+    Path("new.csv").write_text(NEW)
+    posterior.save("given.pacoh")
+
+    def run(line, status=0):
+        assert main(line.split()) == status, capsys.readouterr().err
+        return capsys.readouterr()
+
+    return run
+
+
+def expected_rows(posterior):
+    """Rows a, c, e and f of new.csv, predicted one at a time."""
+    new = pd.read_csv(io.StringIO(NEW), index_col="note", parse_dates=["day"])
+    contexts = {"a": ["d"], "c": [], "e": ["b"], "f": ["d"]}
+    return pd.concat(
+        posterior.adapt(new.loc[context], covariates=new.loc[[row]])
+        .predict(new.loc[[row]])
+        .to_frame(0.8)
+        for row, context in contexts.items()
+    )
+
+
+def test_fit_is_the_fit_of_the_library(run, posterior):
+    assert "prior.pacoh" in run(FIT).out
+    np.testing.assert_allclose(pacoh.load("prior.pacoh").priors, posterior.priors)
+
+
+def test_fit_passes_its_settings_on(run):
+    run(f"{FIT} --model gp --method map --lam inf --beta 2 --steps 3 --checkpoint")
+    saved = pacoh.load("prior.pacoh")
+    assert (type(saved.model), type(saved.method), saved.steps) == (pacoh.GP, pacoh.MAP, 3)
+    assert (saved.temperatures.lam, saved.temperatures.beta) == (math.inf, 2)
+
+
+def test_ctrl_c_saves_the_steps_so_far_and_resume_finishes(run, posterior, monkeypatch):
+    rate = Schedule.rate
+
+    def interrupted(schedule, step):
+        if step == 7:
+            raise KeyboardInterrupt
+        return rate(schedule, step)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Schedule, "rate", interrupted)
+        assert "--resume" in run(FIT, status=130).out
+    assert pacoh.load("prior.pacoh").steps == 7
+    run(f"fit train.csv {COLUMNS} --resume --quiet")
+    np.testing.assert_allclose(pacoh.load("prior.pacoh").priors, posterior.priors)
+
+
+def test_predict_keeps_columns_order_and_text(run, posterior):
+    printed = run("predict given.pacoh new.csv --level 0.8 --out out.csv").out
+    assert "4 rows of 3 tasks from 3 context rows; 1 of the tasks had none" in printed
+    out = pd.read_csv("out.csv", dtype=str, keep_default_na=False)
+    assert list(out) == [*NEW.split()[0].split(","), "mean", "stddev", "lower", "upper"]
+    assert out["id"].tolist() == ["007", "NA", "'=1+1", "007"]
+    assert out["dose"].tolist() == ["1.50", "2", "0", "3"]
+    np.testing.assert_allclose(out.iloc[:, 6:].astype(float), expected_rows(posterior))
+
+
+def test_predict_answers_in_the_dialect_of_the_table(run, posterior):
+    text = NEW.replace(",", ";").replace(".", ",").replace("note", "Mean").replace("dose", "DOSE ")
+    Path("new.csv").write_text("Title\n" + text, "utf-16")
+    printed = run("predict given.pacoh new.csv --all-rows").out
+    out = pd.read_csv(io.StringIO(printed), sep=";", decimal=",", index_col="Mean")
+    assert list(out.index) == list("abcdefg")
+    np.testing.assert_allclose(out["predicted_mean"].dropna(), expected_rows(posterior)["mean"])
+
+
+def test_predict_writes_labels_as_text_cells(run):
+    run("predict given.pacoh new.csv --out out.xlsx")
+    cells = openpyxl.load_workbook("out.xlsx").active["B"][1:]
+    assert [(c.value, c.data_type) for c in cells] == [
+        (a, "s") for a in ("007", "NA", "=1+1", "007")
+    ]
+
+
+def test_predict_without_the_target_column_says_so(run, frame):
+    frame.drop(columns="y").to_parquet("new.parquet")
+    assert "prior alone" in run("predict given.pacoh new.parquet --out out.parquet").err
+    assert pd.read_parquet("out.parquet")["day"].tolist() == frame["day"].tolist()
+
+
+def test_evaluate_gives_the_scores_of_the_library(run, frame, posterior):
+    part = frame[12:]  # has one arm only
+    part.to_csv("test.csv", index=False)
+    printed = run("evaluate given.pacoh test.csv --context-size 1 --by day --out s.csv").out
+    scores = posterior.evaluate(pacoh.Tasks.from_frame(part, **ROLES), context_size=1, by="day")
+    assert repr(scores) in printed
+    np.testing.assert_allclose(pd.read_csv("s.csv", index_col="task"), scores.per_task)
+
+
+@pytest.mark.parametrize(
+    ("line", "change", "message"),
+    [
+        (FIT.replace("train", "absent"), None, "absent.csv: No such file"),
+        (FIT.replace("dose", "doze"), None, "Did you mean 'dose'"),
+        (FIT.replace("train", "new"), None, "pass --drop-missing to"),
+        (f"{FIT} --out train.csv", None, "would be overwritten"),
+        (f"{FIT} --out no/prior.pacoh", None, "no folder"),
+        (f"{FIT} --steps 0", None, "steps must be"),
+        (f"{FIT} --resume", None, "keeps its settings"),
+        ("predict new.csv given.pacoh", None, "new.csv"),
+        ("predict given.pacoh train.csv", None, "none is left to predict"),
+        ("predict given.pacoh new.csv", (",v,", ",w,"), "'w' at task '007', line 2"),
+        ("predict given.pacoh new.csv", ("4.25", "inf"), "infinite value at task '=1+1', line 3"),
+        ("predict given.pacoh new.csv", ("4.25", "4.2S"), "'4.2S'"),
+        ("predict given.pacoh new.csv", ("2024-01-0", "2/1/202"), "--dates 'dmy' or --dates 'mdy'"),
+        ("evaluate given.pacoh train.csv --context-size 9", None, "No task has a point left"),
+    ],
+)
+def test_an_error_is_one_line(run, line, change, message):
+    if change:
+        Path("new.csv").write_text(NEW.replace(*change))
+    (error,) = run(line, status=1).err.splitlines()
+    assert error.startswith("error: ")
+    assert message in error
+
+
+def test_help_loads_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "pyro_pacoh", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    loaded = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "argparse" in loaded
+    assert not loaded & {"torch", "pyro", "numpy", "pandas", "matplotlib"}
+    assert all(name in result.stdout for name in COMMANDS)
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_each_command_has_help(name, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([name, "--help"])
+    assert f"usage: pyro-pacoh {name}" in capsys.readouterr().out
+
+
+def test_an_ascii_terminal_gets_the_output(run):
+    Path("new.csv").write_text(NEW.replace("007", "Zoë"), "utf-8")
+    command = [sys.executable, "-m", "pyro_pacoh", "predict", "given.pacoh", "new.csv"]
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    assert b"Zo\\xeb" in subprocess.run(command, capture_output=True, env=ascii_only).stdout
+
+
+def test_the_demo_shows_a_gain_and_saves_a_picture(run):
+    lines = run("demo --steps 100").out.splitlines()
+    plain, learned = ([*map(float, line.split()[-3:])] for line in lines if line.startswith("GP"))
+    assert learned[0] < plain[0]
+    assert learned[1] > plain[1]
+    assert Path("pacoh-demo.png").read_bytes().startswith(b"\x89PNG")
