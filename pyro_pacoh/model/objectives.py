@@ -97,6 +97,8 @@ def objective_named(objective: str | Objective) -> Objective:
     """A settings object as it is; a name as that objective with its default settings."""
     if isinstance(objective, Objective):
         return objective
-    known: dict[str, Callable[[], Objective]] = {"pacoh": PACOH}
+    from .few_shot import OBJECTIVES
+
+    known: dict[str, Callable[[], Objective]] = {each.name: each for each in (PACOH, *OBJECTIVES)}
     check_choice("objective", objective, known)
     return known[objective]()

@@ -1,0 +1,188 @@
+"""PACMAML, and PACOH by the same first-order estimator (Ding et al. 2021)."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Self
+
+import torch
+from torch import Tensor
+
+from ...errors import InputError
+from ...inference.sgld import SGLD
+from ...runtime import distributions
+from ...runtime.isolation import seeded
+from ...runtime.tracing import Sites
+from ...settings import check_positive
+from ...tasks import Batch, Tasks
+from ..adaptation import Optimised
+from ..evidence import Exact, ImportanceSampling, WeightedDraws, for_all_priors
+from ..objectives import Fidelity, Objective
+from ..temperatures import Temperatures
+from .offsets import Offsets, check_has_weights
+from .subsets import Subsets
+
+if TYPE_CHECKING:
+    from ..base import Model
+
+_SAMPLER = Optimised(SGLD(), steps=20, learning_rate=0.05)
+
+
+@dataclass(frozen=True)
+class PACMAML(Objective):
+    """Adapt on a random subset S′ of a new task's size, and score on the whole task S.
+
+    The term is −βW2 = ln Z_α(S′) − β L̂(Q, S) + α L̂(Q, S′), where Q is the Gibbs posterior of S′ at
+    α. It suits training tasks that are larger than the tasks met later.
+
+    Args:
+        estimator: `Exact()` for the closed form of `GP` and `Linear`; `ImportanceSampling()` for
+            up to a few dozen parameters a task; or `Optimised(SGLD())` or `Optimised(SVGD())` for
+            the first-order gradient on those samples, which is biased but needs no memory for
+            its steps. The default is the first that suits the model.
+        subsets: how S′ is drawn. `fit`'s `context_size` gives its size m′.
+        alpha: α; by default m′, which leaves the likelihood as it is.
+
+    >>> PACMAML(Optimised(SGLD(), steps=6)).fidelity
+    'surrogate'
+    """
+
+    estimator: Exact | WeightedDraws | Optimised | None = None
+    subsets: Subsets = field(default_factory=Subsets)
+    alpha: float | None = None
+
+    name = "pacmaml"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.estimator, Exact | WeightedDraws | Optimised | None):
+            raise InputError(
+                "estimator must be Exact(), ImportanceSampling(), or samples such as "
+                f"Optimised(SGLD(), steps=6), not {self.estimator!r}."
+            )
+        if not isinstance(self.subsets, Subsets):
+            raise InputError(f"subsets must be like Subsets(5), not {self.subsets!r}.")
+        if self.alpha is not None:
+            check_positive("alpha", self.alpha)
+
+    def complete(self, model: "Model", tasks: Tasks, context_size: int | None) -> Self:
+        evidence = model.default_evidence()
+        suited = evidence if isinstance(evidence, Exact | ImportanceSampling) else _SAMPLER
+        estimator = self.estimator or suited
+        estimator.check(model)
+        if not isinstance(estimator, Exact):
+            check_has_weights(model, tasks, "PACMAML without a closed form")
+        subsets = self.subsets.complete(tasks, context_size)
+        return replace(self, estimator=estimator, subsets=subsets)
+
+    @property
+    def fidelity(self) -> Fidelity:
+        return "surrogate" if isinstance(self.estimator, Optimised) else "noisy"
+
+    def power(self, temperatures: Temperatures) -> float:
+        return self.alpha / self.subsets.size if self.alpha and self.subsets.size else 1.0
+
+    def __call__(
+        self, model: "Model", phi: Sites, batch: Batch, temperatures: Temperatures
+    ) -> Tensor:
+        whole = batch, temperatures.powers(batch.sizes)
+        part = self.subsets.draw(batch)[0], torch.full_like(batch.sizes, self.power(temperatures))
+        if isinstance(self.estimator, Optimised):
+            return _first_order(self.estimator, model, phi, whole, part)
+        if isinstance(self.estimator, WeightedDraws):
+            return _weighted(self.estimator, model, phi, whole, part)
+        return _closed_form(model, phi, whole, part)
+
+
+@dataclass(frozen=True)
+class FirstOrderPACOH(Objective):
+    """PACOH by first derivatives alone: dW1/dp = E_{w ~ Q_β(S)} ∂L̂(p + w, S).
+
+    The gradient is as exact as the samples are, and needs no memory for the sampler's steps. The
+    value is not ln Z.
+
+    Args:
+        sampler: `Optimised(SGLD())` or `Optimised(SVGD())`, with their steps.
+    """
+
+    sampler: Optimised = _SAMPLER
+
+    name = "pacoh-first-order"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.sampler, Optimised):
+            raise InputError(f"sampler must be like Optimised(SGLD()), not {self.sampler!r}.")
+
+    def complete(self, model: "Model", tasks: Tasks, context_size: int | None) -> Self:
+        if context_size is not None:
+            raise InputError(
+                'PACOH uses all of a task\'s points. Leave out context_size, or choose "pacmaml".'
+            )
+        return self
+
+    @property
+    def fidelity(self) -> Fidelity:
+        return "surrogate"
+
+    def __call__(
+        self, model: "Model", phi: Sites, batch: Batch, temperatures: Temperatures
+    ) -> Tensor:
+        power, offsets = temperatures.powers(batch.sizes), Offsets(model, phi, batch)
+        u = offsets.of(_samples(self.sampler, model, phi, batch, power))
+        return offsets.log_joint(u, power).mean(-1)
+
+
+# Some points of each task, and the power of their likelihood.
+Tempered = tuple[Batch, Tensor]
+
+
+def _closed_form(model: "Model", phi: Sites, whole: Tempered, part: Tempered) -> Tensor:
+    adapted = model.condition({name: value[None] for name, value in phi.items()}, *part)
+
+    def expected(batch: Batch, power: Tensor) -> Tensor:
+        """E_Q of the tempered log likelihood, for Gaussian noise."""
+        mixture = adapted.predict(batch)
+        noise = mixture.noise_variance()[0]
+        squares = mixture.apply(
+            lambda fn, y: (y - distributions.mean(fn)).square() + distributions.variance(fn),
+            batch.y,
+        )[0]
+        terms = -((2 * math.pi * noise).log() + squares / noise - 1) / 2
+        return power * terms.reshape(*batch.mask.shape, -1).sum(-1).where(batch.mask, 0).sum(-1)
+
+    return model.log_evidence(phi, *part) + expected(*whole) - expected(*part)
+
+
+def _weighted(
+    estimator: WeightedDraws, model: "Model", phi: Sites, whole: Tempered, part: Tempered
+) -> Tensor:
+    z, log_weights = estimator.weighted(model, phi, *part, estimator.samples, False)
+    log_weights = log_weights.nan_to_num(-math.inf, neginf=-math.inf)
+    on_whole, on_part = (
+        power[:, None] * model.hypotheses.score(phi, z, batch)[1] for batch, power in (whole, part)
+    )
+    shares = log_weights.softmax(-1)
+    gain = (shares * (on_whole - on_part).where(shares > 0, 0)).sum(-1)
+    return log_weights.logsumexp(-1) - math.log(estimator.samples) + gain
+
+
+def _first_order(
+    sampler: Optimised, model: "Model", phi: Sites, whole: Tempered, part: Tempered
+) -> Tensor:
+    """With J the log joint, the gradient is E_α ∇J(S) + (E_β − E_α) ∇J(S′), at fixed offsets.
+
+    The difference stands for the change of Q_α with φ, to first order in Q_β/Q_α.
+    """
+    on_whole, on_part = Offsets(model, phi, whole[0]), Offsets(model, phi, part[0])
+    seed = int(torch.randint(2**62, ()))  # common noise, which cancels in the difference
+    with seeded(seed):
+        from_part = on_whole.of(_samples(sampler, model, phi, *part))
+    with seeded(seed):
+        from_whole = on_whole.of(_samples(sampler, model, phi, *whole))
+    change = (on_part.log_joint(from_whole, part[1]) - on_part.log_joint(from_part, part[1])).mean(
+        -1
+    )
+    return on_whole.log_joint(from_part, whole[1]).mean(-1) + change - change.detach()
+
+
+def _samples(sampler: Optimised, model: "Model", phi: Sites, batch: Batch, power: Tensor) -> Tensor:
+    """Hypotheses z, (B, L, D), from the Gibbs posteriors, without a graph."""
+    return for_all_priors(lambda phis: (sampler.adapt(model, phis, batch, power).z,), phi)[0]  # type: ignore[attr-defined]

@@ -1,0 +1,82 @@
+"""The random subsets S′ on which a training task is adapted."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...errors import InputError
+from ...settings import Settings, check_count
+from ...tasks import Batch, Tasks
+
+
+@dataclass(frozen=True)
+class Subsets(Settings):
+    """How S′ is drawn, afresh at each step.
+
+    Args:
+        size: m′; by default half the median task. A smaller task gives all its points.
+        balanced: take equally many points of each class. By default this is done if every training
+            task is itself balanced, as N-way k-shot tasks are.
+    """
+
+    size: int | None = None
+    balanced: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.size is not None:
+            check_count("context_size", self.size)
+
+    def complete(self, tasks: Tasks, size: int | None, spare: int = 0) -> "Subsets":
+        """Fill in what was left open, given `fit`'s context_size. See `draw` for `spare`."""
+        if None not in (size, self.size) and size != self.size:
+            raise InputError(
+                f"context_size is {size}, but the objective has {self}. Give one size."
+            )
+        size = Subsets(size).size or self.size or max(1, int(np.median(tasks.sizes)) // 2)
+        if size + spare > tasks.sizes.max():
+            raise InputError(
+                f"The largest task has {tasks.sizes.max()} points, too few for a subset of {size}"
+                f"{' and a separate query' * spare}. Lower context_size, or give larger tasks."
+            )
+        has_classes = tasks.schema.classes is not None
+        if self.balanced and not has_classes:
+            raise InputError("Only tasks with classes have balanced subsets. Leave out balanced=.")
+        balanced = has_classes and _are_balanced(tasks) if self.balanced is None else self.balanced
+        return Subsets(int(size), balanced)
+
+    def draw(self, batch: Batch, spare: int = 0) -> tuple[Batch, Batch]:
+        """A subset of each task, which leaves at least `spare` points out, and those left out."""
+        keys = torch.rand(batch.mask.shape, dtype=torch.float64, device=batch.mask.device)
+        keys = keys.where(batch.mask, torch.inf)
+        if self.balanced:
+            # Every class's first point, in a random order of classes; then the second points.
+            ranks = _ranks_in_class(batch.y, keys)
+            shuffled = torch.rand(len(keys), int(batch.y.max()) + 1).to(keys)
+            keys = (ranks + shuffled.gather(1, batch.y.long())).where(batch.mask, torch.inf)
+        order, sizes = keys.argsort(-1), batch.mask.sum(-1)
+        taken = (sizes - spare).clamp(max=self.size)
+        return _between(batch, order, 0 * taken, taken), _between(batch, order, taken, sizes)
+
+
+def _between(batch: Batch, order: Tensor, start: Tensor, stop: Tensor) -> Batch:
+    """Each task's points from `start` to `stop` in the given order."""
+    places = start[:, None] + torch.arange(int((stop - start).max()), device=order.device)
+    mask = places < stop[:, None]
+    rows = torch.arange(len(order), device=order.device)[:, None]
+    chosen = order.gather(1, places.where(mask, 0))
+    return Batch(batch.x[rows, chosen], batch.y[rows, chosen], mask, batch.covariates)
+
+
+def _ranks_in_class(y: Tensor, keys: Tensor) -> Tensor:
+    """How many points of its class come before each point, in the order of the keys."""
+    order = keys.argsort(-1)
+    members = torch.nn.functional.one_hot(y.long().gather(1, order))
+    return ((members.cumsum(1) - 1) * members).sum(-1).gather(1, order.argsort(-1))
+
+
+def _are_balanced(tasks: Tasks) -> bool:
+    counts = np.zeros((len(tasks), len(tasks.schema.classes or ())))
+    np.add.at(counts, (np.arange(len(tasks)).repeat(tasks.sizes), tasks.y.long().numpy()), 1)
+    return bool(((counts == 0) | (counts == counts.max(-1, keepdims=True))).all())
