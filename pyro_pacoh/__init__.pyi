@@ -1,6 +1,9 @@
 from . import bounds as bounds
 from . import datasets as datasets
+from .diagnostics.checks.findings import Diagnosis as Diagnosis
 from .diagnostics.metrics import Scores as Scores
+from .diagnostics.selection.comparison import compare as compare
+from .diagnostics.selection.validation import cross_validate as cross_validate
 from .errors import FitError as FitError
 from .errors import FormatError as FormatError
 from .errors import InputError as InputError

@@ -1,0 +1,76 @@
+"""The distribution of a target whose f is uncertain: ∫ p(y | f) N(f | mean, variance) df."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, ClassVar, cast
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from ..runtime import distributions
+from .likelihoods import Bernoulli, Likelihood, Smooth
+from .parts import Tree
+from .quadrature import normal_grid, sinh_grid
+
+_REACH = 8.0  # standard deviations of f
+
+
+def compound(likelihood: Likelihood, values: Tree, mean: Tensor, variance: Tensor) -> Distribution:
+    """The distribution of g(y)."""
+    fn = _Compound(cast(Smooth, likelihood), values, mean, variance)
+    if isinstance(likelihood, Bernoulli):
+        log_odds = fn.log_prob(torch.ones_like(mean)) - fn.log_prob(torch.zeros_like(mean))
+        return dist.Bernoulli(logits=log_odds)
+    return fn
+
+
+class _Compound(Distribution):
+    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+
+    def __init__(self, likelihood: Smooth, values: Tree, loc: Tensor, variance: Tensor) -> None:
+        super().__init__(loc.shape, validate_args=False)
+        self.likelihood, self.values, self.loc, self.f_variance = likelihood, values, loc, variance
+
+    @property
+    def support(self) -> Any:
+        return self._given(self.loc).support
+
+    @cached_property
+    def scale(self) -> Tensor:
+        """The width of the bulk, for noise that is added to f."""
+        return (self.f_variance + self.values["noise"].square()).sqrt()
+
+    @cached_property
+    def mean(self) -> Tensor:
+        return self._average(lambda fn: fn.mean)
+
+    @property
+    def variance(self) -> Tensor:
+        return self._average(lambda fn: fn.variance + (fn.mean - self.mean).square())
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        fn, log_weights = self._around(y)
+        return (log_weights + fn.log_prob(y)).logsumexp(0)
+
+    def cdf(self, y: Tensor) -> Tensor:
+        fn, log_weights = self._around(y)
+        return (log_weights.exp() * distributions.cdf(fn, y)).sum(0)
+
+    def _given(self, f: Tensor) -> Distribution:
+        return self.likelihood.unwarped(self.values, f)
+
+    def _average(self, statistic: Callable[[Distribution], Tensor]) -> Tensor:
+        nodes, weights = normal_grid(self.loc, self.f_variance)
+        return (weights * statistic(self._given(nodes))).sum(0)
+
+    def _around(self, y: Tensor) -> tuple[Distribution, Tensor]:
+        """The likelihood on a grid of f that resolves its peak at y, however sharp that is."""
+        sd = self.f_variance.sqrt().clamp(min=torch.finfo(y.dtype).eps ** 0.5)
+        lower, upper = self.loc - _REACH * sd, self.loc + _REACH * sd
+        peak, precision = self.likelihood.peak(self.values, y.expand_as(sd))
+        # A target outside the support has no peak, and any grid will do for it.
+        peak, width = peak.nan_to_num(0.0), precision.rsqrt().nan_to_num(1.0)
+        nodes, spacing = sinh_grid(peak.clamp(lower, upper), width.minimum(4 * sd), lower, upper)
+        return self._given(nodes), (spacing - ((nodes - self.loc) / sd).square() / 2).log_softmax(0)

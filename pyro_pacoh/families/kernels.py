@@ -1,0 +1,346 @@
+"""Kernels of a `GP`. Combine them with `+` and `*`, or subclass `Kernel` for one of your own.
+
+A length or an amplitude is in standardised units, and is the median of a log-normal hyper-prior.
+`spread` is the sd of its logarithm; `spread=0` fixes it.
+
+>>> kernel = Periodic(period=0.5) * Matern() + Learned(Linear(), features=3)
+>>> [term.name for term in kernel.terms]
+['product', 'linear']
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+from typing import ClassVar, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from ..settings import Settings, check_count
+from .networks import Head, Network
+from .parts import Points, Sizes, Tree, check_part, check_scales, merged, numbered
+
+__all__ = [
+    "Columns",
+    "Constant",
+    "Kernel",
+    "Learned",
+    "Linear",
+    "Matern",
+    "Modulated",
+    "Network",
+    "Periodic",
+    "SquaredExponential",
+    "Warped",
+]
+
+T = TypeVar("T")
+
+
+class Kernel(Settings, ABC):
+    """How a task's function varies about the mean, with hyper-parameters that all tasks share."""
+
+    @property
+    def name(self) -> str:
+        """What the sites of this kernel are called within a sum or a product."""
+        return type(self).__name__.lower()
+
+    def hyper_prior(self, sizes: Sizes) -> Tree:
+        """A distribution, or a fixed tensor, for each hyper-parameter by name."""
+        return {}
+
+    @abstractmethod
+    def __call__(self, values: Tree, a: Points, b: Points) -> Tensor:
+        """The covariances, (..., n, m), between `a.x` (..., n, d) and `b.x` (..., m, d)."""
+
+    def __add__(self, other: "Kernel") -> "Kernel":
+        return Sum.of(self, other)
+
+    def __mul__(self, other: "Kernel") -> "Kernel":
+        return Product.of(self, other)
+
+
+def _both(function: Callable[[Points], T], a: Points, b: Points) -> tuple[T, T]:
+    """`function` of both sets of points, which in training are one and the same."""
+    first = function(a)
+    return first, first if b is a else function(b)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Stationary(Kernel):
+    lengthscale: float | None = None
+    amplitude: float = 0.35
+    spread: float = 1.0
+    per_input: bool = True
+
+    def __post_init__(self) -> None:
+        check_scales(self, "lengthscale", "amplitude")
+
+    @abstractmethod
+    def correlation(self, squares: Tensor) -> Tensor:
+        """The correlation at these squared distances."""
+
+    def hyper_prior(self, sizes: Sizes) -> Tree:
+        median, shape = self.lengthscale or sizes.inputs**0.5, [sizes.inputs] * self.per_input
+        return {
+            "lengthscale": sizes.positive(median, self.spread, *shape),
+            "amplitude": sizes.positive(self.amplitude, self.spread),
+        }
+
+    def __call__(self, values: Tree, a: Points, b: Points) -> Tensor:
+        u, v = _both(lambda points: points.x / values["lengthscale"], a, b)
+        left = u.square().sum(-1, keepdim=True)
+        right = left if v is u else v.square().sum(-1, keepdim=True)
+        squares = torch.sub(left + right.mT, u @ v.mT, alpha=2).clamp(min=1e-30)
+        return values["amplitude"].square() * self.correlation(squares)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SquaredExponential(_Stationary):
+    """amplitude² exp(−r²/2) with r = ‖(x − x′)/lengthscale‖: very smooth functions.
+
+    The lengthscale is √d by default, and each input has its own unless `per_input` is false.
+    """
+
+    @property
+    def name(self) -> str:
+        return "se"
+
+    def correlation(self, squares: Tensor) -> Tensor:
+        return (-0.5 * squares).exp()
+
+
+@dataclass(frozen=True)
+class Matern(_Stationary):
+    """Rougher functions: `smoothness` ν is 0.5 (like a random walk), 1.5 or 2.5.
+
+    The other arguments are those of `SquaredExponential`.
+    """
+
+    smoothness: float = 1.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.smoothness not in (0.5, 1.5, 2.5):
+            raise InputError(f"smoothness must be 0.5, 1.5 or 2.5, not {self.smoothness!r}.")
+
+    def correlation(self, squares: Tensor) -> Tensor:
+        r = (2 * self.smoothness * squares).sqrt()
+        decay = (-r).exp()
+        if self.smoothness == 0.5:
+            return decay
+        return decay * (1 + r if self.smoothness == 1.5 else 1 + r + r.square() / 3)
+
+
+@dataclass(frozen=True)
+class Periodic(Kernel):
+    """amplitude² exp(−2 Σ_j sin²(π (x_j − x′_j)/period) / lengthscale²).
+
+    The evidence has many modes in the period, so its spread is a tenth of the others'.
+    """
+
+    period: float = 1.0
+    lengthscale: float = 1.0
+    amplitude: float = 0.35
+    spread: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_scales(self, "period", "lengthscale", "amplitude")
+
+    def hyper_prior(self, sizes: Sizes) -> Tree:
+        return {
+            "period": sizes.positive(self.period, self.spread / 10),
+            "lengthscale": sizes.positive(self.lengthscale, self.spread),
+            "amplitude": sizes.positive(self.amplitude, self.spread),
+        }
+
+    def __call__(self, values: Tree, a: Points, b: Points) -> Tensor:
+        def on_circle(points: Points) -> Tensor:
+            angle = 2 * math.pi * points.x / values["period"]
+            return torch.cat([angle.cos(), angle.sin()], -1)
+
+        u, v = _both(on_circle, a, b)
+        exponent = (u @ v.mT - a.x.shape[-1]) / values["lengthscale"].square()
+        return values["amplitude"].square() * exponent.exp()
+
+
+@dataclass(frozen=True)
+class Linear(Kernel):
+    """s₀² + Σ_j s_j² x_j x′_j: each task has an intercept and slopes of its own.
+
+    s₀ has the median `amplitude`, and each s_j that over √d.
+    """
+
+    amplitude: float = 0.35
+    spread: float = 1.0
+    intercept: bool = True
+
+    def __post_init__(self) -> None:
+        check_scales(self, "amplitude")
+
+    def hyper_prior(self, sizes: Sizes) -> Tree:
+        slopes = [self.amplitude / sizes.inputs**0.5] * sizes.inputs
+        medians = [self.amplitude] * self.intercept + slopes
+        return {"amplitude": sizes.positive(medians, self.spread, len(medians))}
+
+    def __call__(self, values: Tree, a: Points, b: Points) -> Tensor:
+        def scaled(points: Points) -> Tensor:
+            return (points.with_intercept() if self.intercept else points.x) * values["amplitude"]
+
+        u, v = _both(scaled, a, b)
+        return u @ v.mT
+
+
+@dataclass(frozen=True)
+class Constant(Kernel):
+    """amplitude²: each task has a level of its own."""
+
+    amplitude: float = 0.35
+    spread: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_scales(self, "amplitude")
+
+    def hyper_prior(self, sizes: Sizes) -> Tree:
+        return {"amplitude": sizes.positive(self.amplitude, self.spread)}
+
+    def __call__(self, values: Tree, a: Points, b: Points) -> Tensor:
+        return values["amplitude"].square().expand(*a.x.shape[:-1], b.x.shape[-2])
+
+
+@dataclass(frozen=True)
+class _Wrapper(Kernel):
+    kernel: Kernel
+
+    def __post_init__(self) -> None:
+        check_part("kernel", self.kernel, Kernel, "kernels.Matern()")
+
+    @property
+    def name(self) -> str:
+        return self.kernel.name
+
+
+@dataclass(frozen=True)
+class Columns(_Wrapper):
+    """`kernel` on the inputs at these positions only, counted in `schema.feature_names`."""
+
+    positions: tuple[int, ...]
+
+    def hyper_prior(self, sizes: Sizes) -> Tree:
+        if not self.positions or not set(self.positions) <= set(range(sizes.inputs)):
+            raise InputError(
+                f"There are {sizes.inputs} inputs, so positions must list some of 0 to "
+                f"{sizes.inputs - 1}, not {self.positions!r}."
+            )
+        return self.kernel.hyper_prior(sizes.with_inputs(len(self.positions)))
+
+    def __call__(self, values: Tree, a: Points, b: Points) -> Tensor:
+        chosen = _both(lambda points: points._replace(x=points.x[..., list(self.positions)]), a, b)
+        return self.kernel(values, *chosen)
+
+
+@dataclass(frozen=True)
+class Learned(_Wrapper):
+    """`kernel` on some learned `features` ψ(x) in place of x: a deep kernel.
+
+    ψ is of about this `scale`, and reads the shared network unless it has a `network` of its own.
+    """
+
+    features: int = 2
+    scale: float = 1.0
+    network: Network | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("features", self.features)
+        check_scales(self, "scale")
+
+    def hyper_prior(self, sizes: Sizes) -> Tree:
+        own = {"feature_weights": Head(self.features, self.scale, self.network).hyper_prior(sizes)}
+        return merged(self.kernel.hyper_prior(sizes.with_inputs(self.features)), own)
+
+    def __call__(self, values: Tree, a: Points, b: Points) -> Tensor:
+        head, weights = Head(self.features, self.scale, self.network), values["feature_weights"]
+        return self.kernel(values, *_both(lambda p: p._replace(x=head(weights, p)), a, b))
+
+
+@dataclass(frozen=True)
+class Warped(_Wrapper):
+    """`kernel` on x + ψ(x), for a learned ψ of about this `scale`: a lengthscale that varies."""
+
+    scale: float = 0.3
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_scales(self, "scale")
+
+    def hyper_prior(self, sizes: Sizes) -> Tree:
+        own = {"warp_weights": Head(sizes.inputs, self.scale).hyper_prior(sizes)}
+        return merged(self.kernel.hyper_prior(sizes), own)
+
+    def __call__(self, values: Tree, a: Points, b: Points) -> Tensor:
+        weights = values["warp_weights"]
+        return self.kernel(values, *_both(lambda p: p._replace(x=p.x + p.features @ weights), a, b))
+
+
+@dataclass(frozen=True)
+class Modulated(_Wrapper):
+    """exp ψ(x) · `kernel` · exp ψ(x′), for a learned ψ: an amplitude that varies."""
+
+    scale: float = 0.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_scales(self, "scale")
+
+    def hyper_prior(self, sizes: Sizes) -> Tree:
+        own = {"amplitude_weights": Head(1, self.scale).hyper_prior(sizes)}
+        return merged(self.kernel.hyper_prior(sizes), own)
+
+    def __call__(self, values: Tree, a: Points, b: Points) -> Tensor:
+        u, v = _both(lambda points: (points.features @ values["amplitude_weights"]).exp(), a, b)
+        return u * v.mT * self.kernel(values, a, b)
+
+
+@dataclass(frozen=True, repr=False)
+class _Combination(Kernel):
+    terms: tuple[Kernel, ...]
+
+    _combine: ClassVar[Callable[[Tensor, Tensor], Tensor]]
+
+    @classmethod
+    def of(cls, first: Kernel, second: Kernel) -> Kernel:
+        check_part("A term of a kernel", second, Kernel, "kernels.Constant()")
+        terms = (each.terms if isinstance(each, cls) else (each,) for each in (first, second))
+        return cls(sum(terms, ()))
+
+    def hyper_prior(self, sizes: Sizes) -> Tree:
+        return {name: term.hyper_prior(sizes) for name, term in self._named()}
+
+    def __call__(self, values: Tree, a: Points, b: Points) -> Tensor:
+        matrices = (term(values[name], a, b) for name, term in self._named())
+        return reduce(type(self)._combine, matrices)
+
+    def _named(self) -> list[tuple[str, Kernel]]:
+        return list(zip(numbered(term.name for term in self.terms), self.terms, strict=True))
+
+
+class Sum(_Combination):
+    """What `+` makes."""
+
+    _combine = torch.add
+
+    def __repr__(self) -> str:
+        return " + ".join(map(repr, self.terms))
+
+
+class Product(_Combination):
+    """What `*` makes."""
+
+    _combine = torch.mul
+
+    def __repr__(self) -> str:
+        return " * ".join(f"({t!r})" if isinstance(t, Sum) else repr(t) for t in self.terms)

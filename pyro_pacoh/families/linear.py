@@ -1,0 +1,127 @@
+"""The linear mixed model, as a meta-learner."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from ..inference.svgd import SVGD
+from ..model.base import Defaults
+from ..runtime.tracing import Sites
+from ..tasks import Tasks
+from .latent import LatentGaussian
+from .likelihoods import Gaussian, Likelihood
+from .parts import Sizes, Tree, check_scales
+from .processes import LowRank, Process
+
+_POINTS_A_STEP = 4096
+
+
+@dataclass(frozen=True, repr=False)
+class Linear(LatentGaussian):
+    """f(x) = w·(1, x), where each task has its own w ~ N(center + effects·covariates, Σ).
+
+    This is a mixed model with a random intercept and random slopes. Σ = diag(scale) R diag(scale)
+    for a correlation matrix R. All is in standardised units, and the cost is linear in the points.
+
+    Args:
+        likelihood: one of `likelihoods`. Targets that are classes get a link by themselves.
+        center_scale: the hyper-prior's sd of `center` and of `effects`.
+        scale, spread: the median of each coefficient's sd between tasks, and the sd of its
+            logarithm. A spread of 0 fixes Σ at scale²·I.
+        correlated: learn R; otherwise it is the identity.
+        intercept: put the 1 before x.
+        task_scale: let tasks differ in the size of their noise and of w − center.
+
+    >>> import pyro_pacoh as pacoh
+    >>> tasks = pacoh.datasets.Sinusoid().tasks()
+    >>> posterior = pacoh.fit(Linear(), tasks, steps=20, seed=0, progress=False)
+    >>> posterior.adapt([0.0], [5.0]).sample(10)["w"].shape
+    (10, 2)
+    """
+
+    likelihood: Likelihood = Gaussian(noise=0.5, spread=1.5)  # noqa: RUF009
+    center_scale: float = 2.0
+    scale: float = 0.3
+    spread: float = 1.5
+    correlated: bool = True
+    intercept: bool = True
+    task_scale: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_scales(self, "center_scale", "scale")
+
+    def declare(self, sizes: Sizes) -> Tree:
+        width = self._width
+        pairs = width * (width - 1) // 2 if self.correlated and self.spread else 0
+        return {
+            "center": sizes.normal(0.0, self.center_scale, width),
+            "effects": sizes.normal(0.0, self.center_scale, self.data.schema.n_covariates, width),
+            "scale": sizes.positive(self.scale, self.spread, width),
+            "coupling": sizes.normal(0.0, 3 / width, pairs),
+        }
+
+    def process(self, values: Tree, x: Tensor, covariates: Tensor) -> tuple[Process, None]:
+        design = torch.nn.functional.pad(x, (int(self.intercept), 0), value=1.0)
+        mean = design @ self._center(values, covariates)[..., None]
+        return LowRank(mean.squeeze(-1), design @ self._root(values)), None
+
+    def draw_whitened(self, phi: Sites, x: Tensor, covariates: Tensor, scale: Tensor) -> Tensor:
+        center, root = self.per_function(
+            lambda v: (self._center(v, covariates), self._root(v)), phi
+        )
+        if self.latent_shape:
+            center, root = center.movedim(-1, 0), root.movedim(-1, 0)
+        fn = dist.MultivariateNormal(center, scale_tril=root * scale[..., None, None])
+        offset = pyro.sample("w", fn.to_event()) - center
+        return torch.linalg.solve_triangular(root, offset[..., None], upper=False)[..., 0].t()
+
+    def site_of(self, values: Tree, whitened: Tensor, covariates: Tensor) -> Tensor:
+        return self._center(values, covariates) + whitened @ self._root(values).T
+
+    def defaults(self, tasks: Tasks) -> Defaults:
+        batch_size = min(128, max(4, round(_POINTS_A_STEP / tasks.sizes.mean())))
+        return Defaults((SVGD(particles=16),), steps=500, learning_rate=0.05, batch_size=batch_size)
+
+    def readable(self, phi: Sites) -> Sites:
+        """As φ, with the correlations below R's diagonal, row by row, in place of the coupling."""
+        if "coupling" not in phi:
+            return phi
+        rows, columns = torch.tril_indices(self._width, self._width, -1)
+
+        def correlations(values: Tree) -> Tensor:
+            root = self._root(values) / values["scale"][:, None]
+            return (root @ root.T)[rows, columns]
+
+        others = {name: value for name, value in phi.items() if name != "coupling"}
+        return others | {"correlation": self.per_function(correlations, phi).t()}
+
+    def _center(self, values: Tree, covariates: Tensor) -> Tensor:
+        if not covariates.shape[-1]:
+            return values["center"]
+        return values["center"] + covariates @ values["effects"]
+
+    def _root(self, values: Tree) -> Tensor:
+        """The Cholesky factor of Σ. R's is a unit triangle of couplings, with rows of length 1."""
+        scale, coupling = values["scale"], values["coupling"]
+        if not len(coupling):
+            return torch.diag_embed(scale)
+        triangle = torch.cat([scale.new_tensor([0.0, 1.0]), coupling])[self._places]
+        return triangle * (scale / triangle.norm(dim=-1))[:, None]
+
+    @property
+    def _width(self) -> int:
+        return self.intercept + self.data.schema.x_shape[0]
+
+    @cached_property
+    def _places(self) -> Tensor:
+        """Where each entry of the triangle stands in the vector (0, 1, *coupling)."""
+        with torch.inference_mode(False):
+            places = torch.eye(self._width, dtype=torch.long)
+            rows, columns = torch.tril_indices(self._width, self._width, -1)
+            places[rows, columns] = 2 + torch.arange(len(rows))
+            return places

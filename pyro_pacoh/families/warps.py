@@ -1,0 +1,116 @@
+"""Monotone maps g of the targets, such that g(y) and not y follows the likelihood."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, ExpTransform, Transform, constraints
+
+from ..runtime import distributions
+from ..settings import Settings
+from .parts import Sizes, Tree, check_scales
+from .quadrature import sinh_grid
+
+# In units of the scale before the warp.
+_REACH = 400.0
+
+
+class Warp(Settings, ABC):
+    """A map of the targets, whose hyper-parameters are scalars."""
+
+    def hyper_prior(self, sizes: Sizes) -> Tree:
+        """A distribution, or a fixed tensor, for each hyper-parameter by name."""
+        return {}
+
+    @abstractmethod
+    def to_targets(self, values: Tree) -> Transform:
+        """g⁻¹, an increasing map from the real line to the targets."""
+
+
+@dataclass(frozen=True)
+class Log(Warp):
+    """g(y) = ln y, for positive targets whose spread grows with their size."""
+
+    def to_targets(self, values: Tree) -> Transform:
+        return ExpTransform()
+
+
+@dataclass(frozen=True)
+class Skew(Warp):
+    """A learned bend, g(y) ∝ sinh(asinh((y − centre)/width) − skew), with g(±1) = ±1.
+
+    This is the skew half of the sinh-arcsinh family: two straight lines joined smoothly, so it
+    takes any real target and leaves the tails' weight alone. At skew = 0 it is the identity, and
+    `spread` is the hyper-prior's sd of the skew.
+    """
+
+    spread: float = 0.5
+
+    def __post_init__(self) -> None:
+        check_scales(self)
+
+    def hyper_prior(self, sizes: Sizes) -> Tree:
+        return {
+            "skew": sizes.normal(0.0, self.spread),
+            "skew_centre": sizes.normal(0.0, 1.0),
+            "skew_width": sizes.positive(1.0, 0.5),
+        }
+
+    def to_targets(self, values: Tree) -> Transform:
+        return _Bend(values["skew"], values["skew_centre"], values["skew_width"]).inv
+
+
+class _Bend(Transform):
+    """`Skew`'s g, rewritten as the hyperbola (y − centre − slant · r(y))/gain + shift."""
+
+    domain = codomain = constraints.real
+    bijective = True
+    sign = 1
+
+    def __init__(self, skew: Tensor, centre: Tensor, width: Tensor) -> None:
+        super().__init__()
+        self.slant, self.centre, self.width = skew.tanh(), centre, width
+        high, low = (self.slant * (end - centre).hypot(width) for end in (1, -1))
+        self.gain = 1 + (low - high) / 2
+        self.shift = centre + (low + high) / 2
+
+    def _call(self, y: Tensor) -> Tensor:
+        offset = y - self.centre
+        return (offset - self.slant * offset.hypot(self.width) + self.shift) / self.gain
+
+    def _inverse(self, g: Tensor) -> Tensor:
+        level, flatness = g * self.gain - self.shift, 1 - self.slant.square()
+        radius = level.hypot(self.width * flatness.sqrt())
+        return self.centre + (level + self.slant * radius) / flatness
+
+    def log_abs_det_jacobian(self, y: Tensor, g: Tensor) -> Tensor:
+        offset = y - self.centre
+        return ((1 - self.slant * offset / offset.hypot(self.width)) / self.gain).log()
+
+
+class Warped(dist.TransformedDistribution):
+    """A distribution with a `loc` and a `scale`, mapped to the targets. Moments by quadrature."""
+
+    @property
+    def mean(self) -> Tensor:
+        return self._moments[0]
+
+    @property
+    def variance(self) -> Tensor:
+        return self._moments[1]
+
+    def cdf(self, y: Tensor) -> Tensor:
+        return distributions.cdf(self.base_dist, self.transforms[0].inv(y))
+
+    @cached_property
+    def _moments(self) -> tuple[Tensor, Tensor]:
+        base: Distribution = self.base_dist
+        loc, scale = base.loc, base.scale  # type: ignore[attr-defined]
+        nodes, spacing = sinh_grid(loc, scale, loc - _REACH * scale, loc + _REACH * scale, 64)
+        weights = (spacing + torch.stack([base.log_prob(node) for node in nodes])).softmax(0)
+        targets = self.transforms[0](nodes).where(weights > 1e-30, 0.0)
+        mean = (weights * targets).sum(0)
+        return mean, (weights * (targets - mean).square()).sum(0)
