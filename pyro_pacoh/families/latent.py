@@ -146,6 +146,29 @@ class LatentGaussian(Model):
 
         return self.summed(self.per_function(one, phi, batch.y))
 
+    def expected_log_likelihood(
+        self, phi: Sites, context: Batch, power: Tensor, query: Batch
+    ) -> Tensor:
+        """E_Q ln p(y | f) at each query point, (B, Q), under the context's Gibbs posterior Q."""
+        powers = power[:, None] * context.mask
+
+        def one(values: Tree, y: Tensor, new_y: Tensor) -> Tensor:
+            process, own = self.prior_at(values, context.x, context.covariates)
+            y, _ = self.likelihood.from_targets(own, y)
+            update = process.update(y, powers / own["noise"].square())
+            there, own = self.prior_at(values, query.x, query.covariates)
+            mean, variance = process.posterior(update, there)
+            new_y, log_slope = self.likelihood.from_targets(own, new_y)
+            misfit = (new_y - mean).square()
+            terms = log_slope - math.log(2 * math.pi) / 2 - own["noise"].log()
+            if (df := self.task_df(values)) is not None:  # 1/s ~ Gamma(shape, rate) under Q
+                shape = (df + powers.sum(-1, keepdim=True)) / 2
+                rate = (df + update.quadratic[:, None]) / 2
+                misfit, terms = misfit * shape / rate, terms + (shape.digamma() - rate.log()) / 2
+            return terms - (misfit + variance) / (2 * own["noise"].square())
+
+        return self.summed(self.per_function(one, phi, context.y, query.y))
+
     def condition(self, phis: Sites, context: Batch, power: Tensor) -> Adapted:
         def observe(prior: Prior, y: Tensor, powers: Tensor) -> tuple[Tensor, Tensor]:
             warped, _ = self.likelihood.from_targets(prior.values, y)

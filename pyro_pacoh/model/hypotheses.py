@@ -105,6 +105,12 @@ class Hypotheses:
 
         return self.over(lambda rows, task: self.over(lambda row: one(row, task), rows), z, batch)
 
+    def differentiable_scorer(
+        self, phi: Sites, batch: Batch
+    ) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+        """`score` as a function of z alone. A family may prepare, but keeps the gradient in φ."""
+        return lambda z: self.score(phi, z, batch)
+
     def scorer(self, phis: Sites, batch: Batch) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
         """`score` for K priors and z of shape (K, B, L, D). A family may prepare for many calls."""
         return lambda z: self.over(lambda phi, rows: self.score(phi, rows, batch), phis, z)

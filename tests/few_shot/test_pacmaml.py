@@ -4,9 +4,14 @@ import math
 
 import numpy as np
 import pytest
+import torch
 
 import pyro_pacoh as pacoh
 from pyro_pacoh import PACMAML, SGLD, SVGD, FirstOrderPACOH, Optimised
+from pyro_pacoh.inference.target import frame_of
+from pyro_pacoh.model.temperatures import Temperatures
+from pyro_pacoh.runtime.isolation import isolated
+from pyro_pacoh.runtime.tracing import RunAt
 from tests import conjugate
 from tests.few_shot.support import CENTER, NOISE, VARIANTS, FirstPoints, terms_and_gradients
 
@@ -100,3 +105,53 @@ def test_a_new_task_keeps_the_power_of_the_subsets():
     x, y = TASKS[3]
     mean, _ = conjugate.gibbs_posterior(posterior.sample()["center"][0], x, y, power=0.5)
     assert posterior.adapt(x, y).predict(np.eye(2)).mean == pytest.approx(mean, abs=1e-3)
+
+
+def _ready_terms(model, tasks, objective, jitter=0.3):
+    """The terms at a random φ, and their derivative along a random direction."""
+    model = model.bind(tasks)
+    with isolated(0):
+        batch, temperatures = model.data.batch(tasks), Temperatures.of(tasks.sizes, "inf", 4.0)
+        centre, spread = (vector[0] for vector in frame_of(model.hyper_prior))
+        start, direction = centre + jitter * spread * torch.randn(2, len(centre)).double()
+        distance = torch.zeros((), dtype=torch.float64, requires_grad=True)
+        phi = RunAt(start + distance * (direction - centre)).call(model.hyper_prior)
+        terms = objective(model, phi, batch, temperatures)
+    return model, phi, terms, torch.autograd.grad(terms.sum(), distance)[0]
+
+
+@pytest.mark.parametrize("model", [pacoh.Linear(), pacoh.Linear(task_scale=True)], ids=repr)
+def test_the_closed_form_of_linear_agrees_with_sampling_from_its_pyro_code(model):
+    exact, sampled = (
+        _ready_terms(model, TASKS, PACMAML(estimator, FirstPoints(CONTEXT), 1.5))[2:]
+        for estimator in (pacoh.Exact(), pacoh.ImportanceSampling(100_000))
+    )
+    torch.testing.assert_close(sampled, exact, rtol=0.02, atol=0.05)
+
+
+def test_the_closed_form_of_the_default_gp_agrees_with_its_own_pyro_code():
+    """Plain Monte Carlo over the prior, which knows nothing of the warp or the task's scale."""
+    tasks = TASKS[[2]]
+    objective = PACMAML(pacoh.Exact(), FirstPoints(CONTEXT), 0.5)
+    model, phi, terms, _ = _ready_terms(pacoh.GP(), tasks, objective, jitter=0.1)
+    batch, estimates = model.data.batch(tasks), []
+    subset = batch._replace(mask=batch.mask & (torch.arange(7) < CONTEXT))
+    for seed in range(10):
+        with isolated(seed), torch.no_grad():
+            z = model.hypotheses.draw(phi, batch, 40_000)
+            part = 0.5 / CONTEXT * model.hypotheses.score(phi, z, subset)[1][0]
+            whole = 4 / 7 * model.hypotheses.score(phi, z, batch)[1][0]
+        estimates.append(part.logsumexp(0) - math.log(40_000) + part.softmax(0) @ (whole - part))
+    error = np.std(estimates, ddof=1) / math.sqrt(10)
+    assert error < 0.01 * abs(terms.item())
+    assert terms.item() == pytest.approx(np.mean(estimates), abs=5 * error)
+
+
+@pytest.mark.parametrize("model", [pacoh.GP(), pacoh.Linear()], ids=repr)
+def test_on_whole_tasks_pacmaml_is_pacoh(model):
+    tasks = conjugate.tasks([4, 4, 4])
+    found, wanted = (
+        _ready_terms(model, tasks, objective)[2:]
+        for objective in (PACMAML(pacoh.Exact(), pacoh.Subsets(4)), pacoh.PACOH(pacoh.Exact()))
+    )
+    torch.testing.assert_close(found, wanted)

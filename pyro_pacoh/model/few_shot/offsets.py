@@ -24,7 +24,7 @@ class Offsets:
         hypotheses = model.hypotheses
         self.batch, self._can_vectorize = batch, hypotheses.can_vectorize
         self.centre, self.spread = (part[:, None] for part in hypotheses.typical(phi, batch))
-        self._score = hypotheses.scorer({name: value[None] for name, value in phi.items()}, batch)
+        self._score = hypotheses.differentiable_scorer(phi, batch)
 
     def of(self, z: Tensor) -> Tensor:
         """The offsets of the hypotheses z, held fixed."""
@@ -32,13 +32,13 @@ class Offsets:
 
     def log_joint(self, u: Tensor, power: Tensor) -> Tensor:
         """The log prior of u plus the log likelihood to the `power`, (B, L)."""
-        log_prior, log_likelihood = self._score((self.centre + self.spread * u)[None])
-        return log_prior[0] + self.spread.log().sum(-1) + power[:, None] * log_likelihood[0]
+        log_prior, log_likelihood = self._score(torch.addcmul(self.centre, self.spread, u))
+        return log_prior + self.spread.log().sum(-1) + power[:, None] * log_likelihood
 
     def fit(self, u: Tensor) -> Tensor:
         """−L̂, the mean log likelihood, (B, L). The spread counts as a constant."""
-        _, log_likelihood = self._score(torch.addcmul(self.centre, self.spread.detach(), u)[None])
-        return log_likelihood[0] / self.batch.sizes.clamp(min=1)[:, None]
+        _, log_likelihood = self._score(torch.addcmul(self.centre, self.spread.detach(), u))
+        return log_likelihood / self.batch.sizes.clamp(min=1)[:, None]
 
     def slope(self, u: Tensor) -> Tensor:
         """The gradient of `fit` in u, itself differentiable in u and φ."""

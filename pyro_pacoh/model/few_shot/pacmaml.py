@@ -2,14 +2,13 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Protocol, Self, cast, runtime_checkable
 
 import torch
 from torch import Tensor
 
-from ...errors import InputError
+from ...errors import InputError, ModelError
 from ...inference.sgld import SGLD
-from ...runtime import distributions
 from ...runtime.isolation import seeded
 from ...runtime.tracing import Sites
 from ...settings import check_positive
@@ -25,6 +24,16 @@ if TYPE_CHECKING:
     from ..base import Model
 
 _SAMPLER = Optimised(SGLD(), steps=20, learning_rate=0.05)
+_MOST_FOR_IMPORTANCE_SAMPLING = 32  # parameters a task, as it needs their Hessian
+
+
+@runtime_checkable
+class _Conjugate(Protocol):
+    """An exact model that can also average its log likelihood over a Gibbs posterior."""
+
+    def expected_log_likelihood(
+        self, phi: Sites, context: Batch, power: Tensor, query: Batch
+    ) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -64,12 +73,14 @@ class PACMAML(Objective):
             check_positive("alpha", self.alpha)
 
     def complete(self, model: "Model", tasks: Tasks, context_size: int | None) -> Self:
-        evidence = model.default_evidence()
-        suited = evidence if isinstance(evidence, Exact | ImportanceSampling) else _SAMPLER
-        estimator = self.estimator or suited
+        estimator = self.estimator or _suited(model)
         estimator.check(model)
         if not isinstance(estimator, Exact):
             check_has_weights(model, tasks, "PACMAML without a closed form")
+        elif not isinstance(model, _Conjugate):
+            raise ModelError(
+                f"PACMAML has no closed form for {type(model).__name__}. Leave out estimator=."
+            )
         subsets = self.subsets.complete(tasks, context_size)
         return replace(self, estimator=estimator, subsets=subsets)
 
@@ -130,25 +141,25 @@ class FirstOrderPACOH(Objective):
         return offsets.log_joint(u, power).mean(-1)
 
 
+def _suited(model: "Model") -> Exact | WeightedDraws | Optimised:
+    if model.is_exact and isinstance(model, _Conjugate):
+        return Exact()
+    is_small = model.hypotheses.size() <= _MOST_FOR_IMPORTANCE_SAMPLING
+    return ImportanceSampling() if is_small else _SAMPLER
+
+
 # Some points of each task, and the power of their likelihood.
 Tempered = tuple[Batch, Tensor]
 
 
 def _closed_form(model: "Model", phi: Sites, whole: Tempered, part: Tempered) -> Tensor:
-    adapted = model.condition({name: value[None] for name, value in phi.items()}, *part)
-
-    def expected(batch: Batch, power: Tensor) -> Tensor:
-        """E_Q of the tempered log likelihood, for Gaussian noise."""
-        mixture = adapted.predict(batch)
-        noise = mixture.noise_variance()[0]
-        squares = mixture.apply(
-            lambda fn, y: (y - distributions.mean(fn)).square() + distributions.variance(fn),
-            batch.y,
-        )[0]
-        terms = -((2 * math.pi * noise).log() + squares / noise - 1) / 2
-        return power * terms.reshape(*batch.mask.shape, -1).sum(-1).where(batch.mask, 0).sum(-1)
-
-    return model.log_evidence(phi, *part) + expected(*whole) - expected(*part)
+    (batch, power), (subset, subset_power) = whole, part
+    joined = (torch.cat(pair, 1) for pair in zip(batch[:3], subset[:3], strict=True))
+    terms = cast(_Conjugate, model).expected_log_likelihood(
+        phi, *part, Batch(*joined, batch.covariates)
+    )
+    weights = torch.cat([power[:, None] * batch.mask, -subset_power[:, None] * subset.mask], 1)
+    return model.log_evidence(phi, *part) + (weights * terms).sum(-1)
 
 
 def _weighted(
