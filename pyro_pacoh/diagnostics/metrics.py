@@ -1,7 +1,8 @@
 """Scores of predictions on held-out points."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -32,10 +33,23 @@ class Scores(Mapping[str, float]):
 
     Attributes:
         per_task: one row for each task, by label.
+        points: how many points of each task were scored.
+        gaps: the signed terms of the calibration error, summed over all points.
     """
 
     per_task: pd.DataFrame
-    pooled: Mapping[str, float]
+    points: np.ndarray
+    gaps: np.ndarray
+
+    @cached_property
+    def pooled(self) -> Mapping[str, float]:
+        """The scores that take all points together."""
+        table, pooled = self.per_task, {}
+        if "calibration_error" in table:
+            pooled["pooled_calibration_error"] = float(np.abs(self.gaps / self.points.sum()).sum())
+        if "coverage" in table:
+            pooled["pooled_coverage"] = float(np.average(table["coverage"], weights=self.points))
+        return pooled
 
     @property
     def standard_errors(self) -> pd.Series:
@@ -116,24 +130,29 @@ def evaluate(
     progress: bool,
 ) -> Scores:
     """See `HyperPosterior.evaluate`."""
-    if not 0 < level < 1:
-        raise InputError(f"The level must lie between 0 and 1, such as 0.9, not {level!r}.")
+    check_level(level)
     stream = np.random.default_rng(seed)
-    tables, gaps, sizes = [], [], []
+    parts = []
     for prediction, query in predictions(posterior, episodes, adaptation, seed, progress):
         if prediction.kind == "classes":
             columns, gap = _classification(prediction, query)
         else:
             columns, gap = _regression(prediction, query, level, stream)
-        tables.append(pd.DataFrame(columns, pd.Index(query.labels, name="task")))
-        gaps.append(query.sizes @ gap)
-        sizes.append(query.sizes)
-    table, points, pooled = pd.concat(tables), np.concatenate(sizes), {}
-    if "calibration_error" in table:
-        pooled["pooled_calibration_error"] = float(np.abs(sum(gaps) / points.sum()).sum())
-    if "coverage" in table:
-        pooled["pooled_coverage"] = float(np.average(table["coverage"], weights=points))
-    return Scores(table, pooled)
+        table = pd.DataFrame(columns, pd.Index(query.labels, name="task"))
+        parts.append(Scores(table, query.sizes, query.sizes @ gap))
+    return joined(parts)
+
+
+def joined(parts: Sequence[Scores]) -> Scores:
+    """The scores of several sets of tasks, as if they had been scored together."""
+    table, points = pd.concat(p.per_task for p in parts), np.concatenate([p.points for p in parts])
+    return Scores(table, points, np.sum([p.gaps for p in parts], 0))
+
+
+def check_level(level: float) -> None:
+    """Refuse a probability of an interval that is none."""
+    if not 0 < level < 1:
+        raise InputError(f"The level must lie between 0 and 1, such as 0.9, not {level!r}.")
 
 
 def ranks(prediction: Prediction, query: Tasks, stream: np.random.Generator) -> np.ndarray:
