@@ -13,6 +13,10 @@ from .errors import PacohWarning as PacohWarning
 from .families import kernels as kernels
 from .families import likelihoods as likelihoods
 from .families import means as means
+from .families.bnn import BNN as BNN
+from .families.bnn import MLP as MLP
+from .families.bnn import ConvNet as ConvNet
+from .families.bnn import LastLayer as LastLayer
 from .families.estimators import Blocks as Blocks
 from .families.estimators import Variational as Variational
 from .families.gp import GP as GP

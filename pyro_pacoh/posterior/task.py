@@ -174,6 +174,12 @@ class TaskPosterior:
         """The mean, standard deviation and central interval of each of the task's parameters."""
         return summarise(self.sample(4000, seed=0), level)
 
+    def to_arviz(self, *, draws: int = 1000, seed: int | None = 0) -> Any:
+        """The Gibbs posterior as ArviZ data, with at most as many draws as it really has."""
+        from ..diagnostics.arviz_data import task_to_arviz
+
+        return task_to_arviz(self, draws, seed)
+
     @property
     def guide(self) -> PyroModel:
         """A Pyro guide for `model.gibbs`, which draws a hypothesis from the mixture."""

@@ -1,0 +1,1 @@
+"""Checks on a fit, each of which says in plain words what it found and what to try."""

@@ -1,0 +1,49 @@
+"""Runs every check on a fit."""
+
+import warnings
+from collections.abc import Callable
+
+from tqdm.auto import tqdm
+
+from ...errors import FitError, PacohWarning
+from ...posterior.hyper import HyperPosterior
+from ...runtime.isolation import chosen_seed
+from ...tasks import Episodes, Tasks
+from . import generalisation, inference
+from .examination import CannotCheckError, Examination
+from .findings import Diagnosis, Finding
+
+CHECKS: tuple[Callable[[Examination], Finding | None], ...] = (
+    inference.convergence,
+    inference.collapse,
+    inference.stein,
+    inference.pareto_k,
+    inference.estimator,
+    inference.divergences,
+    inference.mixing,
+    inference.chains,
+    generalisation.hyper_prior,
+    generalisation.overfitting,
+    generalisation.coverage,
+)
+
+
+def diagnose(
+    posterior: HyperPosterior,
+    held_out: Tasks | Episodes | None,
+    refit: bool,
+    seed: int | None,
+    progress: bool,
+) -> Diagnosis:
+    """See `HyperPosterior.diagnose`."""
+    exam, findings = Examination(posterior, held_out, refit, chosen_seed(seed)), {}
+    for check in tqdm(CHECKS, "checks", disable=not progress):
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", PacohWarning)  # a refit repeats the fit's own
+                finding = check(exam)
+        except (CannotCheckError, FitError) as reason:
+            finding = Finding("skipped", str(reason))
+        if finding is not None:
+            findings[check.__name__] = finding
+    return Diagnosis(findings)

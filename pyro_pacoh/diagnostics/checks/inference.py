@@ -1,0 +1,196 @@
+"""Did the method find the hyper-posterior? A check returns None where it does not apply."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from ...inference.approximation import Approximation
+from ...inference.svgd import SVGD
+from ..compat import arviz, pareto_smooth
+from ..density import density, draws_by_chain, evenly, task_weights
+from ..loo import HIGHEST_K
+from .examination import CannotCheckError, Examination
+from .findings import Finding
+from .stein import relative_discrepancy, spread_ratio
+
+_GAIN_A_POINT = 0.03
+_LEAST_SPREAD = 0.3
+_MOST_DISCREPANCY = 0.15
+_LEAST_SAMPLE_SIZE = 2.0
+_MOST_DISAGREEMENT = 0.5
+_HIGHEST_R_HAT, _FEWEST_EFFECTIVE_DRAWS = 1.05, 100
+
+
+def convergence(exam: Examination) -> Finding | None:
+    """A falling learning rate flattens any history, so take more steps and see what they gain."""
+    posterior, schedule = exam.posterior, exam.posterior.schedule
+    if posterior.steps < schedule.steps and "validation" not in exam.chain.history:
+        cure = "Fit again." if posterior.method.is_sampler else "Go on with posterior.resume()."
+        message = f"The run was cut short at step {posterior.steps:,} of {schedule.steps:,}."
+        return Finding("warning", message, posterior.steps, cure)
+    if posterior.method.is_sampler:
+        return None
+    if "validation" in exam.chain.history:
+        return Finding("ok", f"Step {posterior.steps:,} scored best on the validation tasks.")
+    if posterior.objective.fidelity == "surrogate":
+        raise CannotCheckError("The objective has no value to watch. Fit with validation=.")
+
+    def objective(chain: Approximation) -> float:
+        z, log_guide = exam.draw(chain, 32)
+        return np.mean(density(posterior, z, exam.affordable, exam.seed).log_density - log_guide)
+
+    gain = objective(exam.continued) - objective(exam.probe_start)
+    points = task_weights(posterior, exam.tasks) @ exam.tasks.sizes
+    # Among draws from the hyper-posterior itself, the log density varies by √(D/2).
+    tolerance = max(1 + math.sqrt(exam.size / 2), _GAIN_A_POINT * points)
+    return Finding.of(
+        gain > tolerance,
+        gain,
+        f"Further steps change the objective by {gain:+.3g}; up to {tolerance:.3g} is harmless.",
+        "The fit has not converged.",
+        f"Fit with more steps, such as steps={max(3 * schedule.steps, 500)}.",
+    )
+
+
+def collapse(exam: Examination) -> Finding | None:
+    """Whether particles, or a guide, are far narrower than the hyper-posterior."""
+    if not _has_spread(exam):
+        return None
+    z, score = exam.scored_draws
+    ratio = spread_ratio(z, score)
+    is_guide = exam.posterior.method.has_density
+    finding = Finding.of(
+        ratio < _LEAST_SPREAD,
+        ratio,
+        f"The spread is about {ratio:.0%} of what the density calls for.",
+        "The guide is too narrow." if is_guide else "The particles have collapsed.",
+        "Fit with more steps, or VI(initial_scale=0.3)."
+        if is_guide
+        else 'Use SVGD(per_coordinate=True), more particles or steps, or method="vi".',
+    )
+    # Networks in separate modes have small gradients too, but they are not close together.
+    apart = np.median(z.std(0) / exam.chain.spread.cpu().numpy()) > _LEAST_SPREAD
+    if exam.is_large and apart and not is_guide and finding.status == "warning":
+        message = "The particles lie apart, each near a mode, as the members of an ensemble do."
+        return Finding("note", message, ratio)
+    return finding
+
+
+def stein(exam: Examination) -> Finding | None:
+    """The kernel Stein discrepancy of the particles. A guide has Pareto k in its place."""
+    if not _has_spread(exam) or exam.posterior.method.has_density:
+        return None
+    value = relative_discrepancy(*exam.scored_draws)
+    finding = Finding.of(
+        value > _MOST_DISCREPANCY,
+        value,
+        f"The relative kernel Stein discrepancy is {value:.2f}; exact draws have 0, one point 1.",
+        "The particles do not follow the hyper-posterior.",
+        'Fit with more steps or particles, or compare with method="nuts".',
+    )
+    return _excused_if_large(exam, finding)
+
+
+def pareto_k(exam: Examination) -> Finding | None:
+    """The tail of the ratios p/q, which is heavy if the guide misses mass (Yao et al. 2018)."""
+    if not exam.posterior.method.has_density or not _has_spread(exam):
+        return None
+    z, log_guide = exam.draw(exam.chain, 100 if exam.is_large else 2000)
+    _, k = pareto_smooth(exam.exact_density(z).log_density - log_guide)
+    finding = Finding.of(
+        k > HIGHEST_K,
+        k,
+        f"Pareto k of the guide is {k:.2f}; up to {HIGHEST_K} is good.",
+        "The guide is too narrow, or of the wrong shape.",
+        'Try more steps, method=AutoVI(AutoMultivariateNormal), or method="nuts".',
+    )
+    return _excused_if_large(exam, finding)
+
+
+def estimator(exam: Examination) -> Finding | None:
+    """The effective sample size behind each task's evidence."""
+    posterior = exam.posterior
+    evidence = getattr(posterior.objective, "evidence", None)
+    if evidence is None or evidence.is_exact:
+        return None
+    sizes = posterior.records.get("sample_size")
+    if sizes is None:
+        sizes = posterior.evidence(evenly(exam.tasks, 64), seed=exam.seed).sample_size
+    size = np.median(sizes)
+    if not np.isfinite(size):  # a bound, which weighs no draws
+        return None
+    return Finding.of(
+        size < _LEAST_SAMPLE_SIZE,
+        size,
+        f"A task's evidence rests on about {size:.1f} effective draws.",
+        "The estimator is starved, so the evidence is too low and the prior may be off.",
+        "Use objective=PACOH(ImportanceSampling()), or more samples.",
+    )
+
+
+def divergences(exam: Examination) -> Finding | None:
+    """NUTS's divergent transitions after its warm-up."""
+    if "diverging" not in exam.chain.history:
+        return None
+    warm_up = exam.posterior.schedule.steps // 2
+    flags = np.concatenate(
+        [c.history.get("diverging", [])[warm_up:] for c in exam.posterior.chains]
+    )
+    return Finding.of(
+        flags.any(),
+        flags.sum(),
+        f"{flags.sum():,.0f} of {len(flags):,} transitions diverged.",
+        "The sampler cannot reach part of the hyper-posterior.",
+        "Use NUTS(target_accept=0.95), or write scales in non-centred form.",
+    )
+
+
+def mixing(exam: Examination) -> Finding | None:
+    """R-hat and ESS of the tasks' evidences, which unlike a network's weights are identifiable."""
+    if not exam.posterior.method.is_sampler:
+        return None
+    z, _ = draws_by_chain(exam.posterior, 1000, exam.seed)
+    if len(z) < 2 or z.shape[1] < 4:
+        raise CannotCheckError("It needs several chains of several draws. Fit with chains=4.")
+    terms = density(exam.posterior, z.flatten(0, 1), evenly(exam.tasks, 16), exam.seed).terms
+    series = [each for each in terms.T.reshape(-1, *z.shape[:2]) if np.ptp(each) > 0]
+    r_hat = max((float(arviz().rhat(each)) for each in series), default=math.inf)
+    size = min((float(arviz().ess(each)) for each in series), default=0.0)
+    return Finding.of(
+        not (r_hat <= _HIGHEST_R_HAT and size >= _FEWEST_EFFECTIVE_DRAWS),
+        r_hat,
+        f"The tasks' evidences have R-hat up to {r_hat:.3g}, and {size:.0f} or more effective draws.",
+        "The chains have not mixed.",
+        "Fit with more steps.",
+    )
+
+
+def chains(exam: Examination) -> Finding | None:
+    """Whether independent runs predict alike."""
+    runs = [chain for chain in exam.posterior.chains if chain.state.step]
+    if len(runs) < 2:
+        raise CannotCheckError("One run cannot show whether a restart agrees. Fit with chains=4.")
+    share = exam.disagreement(runs)
+    return Finding.of(
+        share > _MOST_DISAGREEMENT,
+        share,
+        f"The predictions of {len(runs)} runs differ by {share:.0%} of their error.",
+        "Restarts find different priors.",
+        "Keep the chains, whose priors are pooled; and try more steps or a simpler model.",
+    )
+
+
+def _has_spread(exam: Examination) -> bool:
+    method = exam.posterior.method
+    has_particles = isinstance(method, SVGD) and method.particles > 1
+    return exam.posterior.objective.fidelity != "surrogate" and (
+        has_particles or method.has_density
+    )
+
+
+def _excused_if_large(exam: Examination, finding: Finding) -> Finding:
+    if finding.status != "warning" or not exam.is_large:
+        return finding
+    advice = f"With {exam.size:,} unknowns that is usual: judge the fit by its predictions."
+    return replace(finding, status="note", advice=advice)

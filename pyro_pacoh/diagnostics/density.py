@@ -1,0 +1,159 @@
+"""The hyper-posterior's density, and the terms that make it, at given vectors z."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from ..runtime.isolation import child_seed, isolated, seeded
+from ..runtime.tracing import Run, RunAt
+from ..tasks import Batch, Tasks, group_by_size
+
+if TYPE_CHECKING:
+    from ..posterior.hyper import HyperPosterior
+
+# Points in one batched call, counted once for each φ. It bounds memory.
+_POINTS_AT_ONCE = 2**14
+_POINTS_IN_A_BATCH = 2**11
+
+
+class Density(NamedTuple):
+    """The log density at S vectors, up to a constant.
+
+    Attributes:
+        terms: (S, n), each task's term before its weight: ln Z for PACOH.
+        log_density: (S,), the hyper-prior plus the weighted terms.
+        score: (S, D), its gradient; zero unless that was asked for.
+    """
+
+    terms: np.ndarray
+    log_density: np.ndarray
+    score: np.ndarray
+
+
+def with_tasks(posterior: "HyperPosterior", tasks: Tasks | None) -> "HyperPosterior":
+    """The posterior with its training tasks again, if they are given: a saved one has none."""
+    from ..fitting import _digest
+
+    if tasks is None:
+        return posterior
+    tasks = posterior.conformed(tasks)
+    if not np.array_equal(_digest(tasks), posterior.records["digest"]):
+        raise InputError(
+            "These are not the tasks that the prior was fitted to. Pass those, in the same order; "
+            "other tasks go in held_out=, where that is offered."
+        )
+    return replace(posterior, tasks=tasks)
+
+
+def training_tasks(posterior: "HyperPosterior") -> Tasks:
+    """The training tasks, for a question that cannot be answered without them."""
+    if posterior.tasks is None:
+        raise InputError("A saved prior holds no training data. Pass its training tasks as tasks=.")
+    return posterior.tasks
+
+
+def evenly(tasks: Tasks, most: int) -> Tasks:
+    """At most `most` of the tasks, evenly spaced."""
+    if len(tasks) <= most:
+        return tasks
+    return tasks[np.linspace(0, len(tasks) - 1, most).astype(int)]
+
+
+def task_weights(posterior: "HyperPosterior", tasks: Tasks) -> np.ndarray:
+    """w_i for each task."""
+    return posterior.temperatures.weights(torch.from_numpy(tasks.sizes).double()).numpy()
+
+
+def log_jacobians(posterior: "HyperPosterior", tasks: Tasks) -> np.ndarray:
+    """What turns each task's term from the model's units into the data's."""
+    betas = posterior.temperatures.betas(torch.from_numpy(tasks.sizes).double())
+    return (-betas * posterior.model.data.scaling.y_scale.log().sum()).numpy()
+
+
+def log_hyper_prior(posterior: "HyperPosterior", z: Tensor) -> Tensor:
+    """ln 𝒫 at each row of z, Jacobian included."""
+
+    def one(row: Tensor) -> Tensor:
+        run = RunAt(row)
+        run.call(posterior.model.hyper_prior)
+        return run.log_joint()
+
+    return posterior.model.hypotheses.over(one, z)
+
+
+def draw_hyper_prior(posterior: "HyperPosterior", count: int, seed: int | None) -> Tensor:
+    """Vectors z, (count, D), drawn before any task is seen."""
+    model = posterior.model
+
+    def one() -> Tensor:
+        run = Run()
+        run.call(model.hyper_prior)
+        return run.unconstrained()
+
+    with isolated(seed), torch.no_grad():
+        return torch.stack([one() for _ in range(count)]).to(**model.data.like)
+
+
+def blocks(
+    posterior: "HyperPosterior", tasks: Tasks, draws: int
+) -> Iterator[tuple[slice, np.ndarray, Batch]]:
+    """Cover draws × tasks with pieces that fit in memory: rows of draws, positions, the batch."""
+    model = posterior.model
+    pad = model.hypotheses.can_pad
+    for positions in group_by_size(tasks.sizes, pad=pad, max_points=_POINTS_IN_A_BATCH):
+        batch = model.data.batch(tasks, positions)
+        step = max(1, _POINTS_AT_ONCE // max(batch.mask.numel(), batch.x.numel() // 16, 1))
+        for start in range(0, draws, step):
+            yield slice(start, start + step), positions, batch
+
+
+def density(
+    posterior: "HyperPosterior", z: Tensor, tasks: Tasks, seed: int = 0, gradient: bool = False
+) -> Density:
+    """The density at the rows of z. If `tasks` are only some of the n, they are scaled up to n.
+
+    An estimator gets the same random numbers for every row, so that its noise largely cancels
+    from the differences between them.
+    """
+    model, temperatures = posterior.model, posterior.temperatures
+    weights = task_weights(posterior, tasks) * temperatures.tasks / len(tasks)
+    terms, score = np.empty((len(z), len(tasks))), torch.zeros_like(z)
+
+    def one(row: Tensor, batch: Batch) -> Tensor:
+        phi = RunAt(row).call(model.hyper_prior)
+        phi = {name: value.to(**model.data.like) for name, value in phi.items()}
+        return posterior.objective(model, phi, batch, temperatures)
+
+    def slope(value: Tensor, at: Tensor) -> Tensor | float:
+        wanted = gradient and value.requires_grad
+        return torch.autograd.grad(value.sum(), at)[0] if wanted else 0.0
+
+    with isolated(seed), torch.set_grad_enabled(gradient):
+        for rows, positions, batch in blocks(posterior, tasks, len(z)):
+            at = z[rows].detach().requires_grad_(gradient)
+            with seeded(child_seed(seed, int(positions[0]))):
+                values = model.hypotheses.over(lambda row, b=batch: one(row, b), at)
+            terms[rows, positions] = values.detach().cpu().numpy()
+            score[rows] += slope(values @ values.new_tensor(weights[positions]), at)
+        at = z.detach().requires_grad_(gradient)
+        log_prior = log_hyper_prior(posterior, at)
+        score += slope(log_prior, at)
+    log_density = log_prior.detach().cpu().numpy() + terms @ weights
+    return Density(terms, log_density, score.double().cpu().numpy())
+
+
+def draws_by_chain(
+    posterior: "HyperPosterior", count: int, seed: int | None
+) -> tuple[Tensor, np.ndarray]:
+    """z of shape (chains, S, D) and the guide's log density. Particles are never repeated."""
+    with isolated(seed), torch.no_grad():
+        drawn = [chain.draw(count) for chain in posterior.chains if chain.state.step]
+        drawn = drawn or [chain.draw(count) for chain in posterior.chains]
+    shortest = min(len(z) for z, _ in drawn)  # an interrupted sampler's last chain
+    z, log_guide = (torch.stack([each[i][:shortest] for each in drawn]) for i in (0, 1))
+    return z, log_guide.double().cpu().numpy()

@@ -1,0 +1,1 @@
+"""Choosing a model on held-out tasks: cross-validation, comparison and tuning."""

@@ -1,0 +1,158 @@
+"""Several models or methods on the same held-out points."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
+from typing import Any
+
+import pandas as pd
+
+from ...errors import FitError, InputError
+from ...model.base import Model
+from ...posterior.hyper import HyperPosterior
+from ...runtime.isolation import chosen_seed
+from ...runtime.jobs import run_jobs
+from ...tasks import Episodes, Tasks
+from ..metrics import Scores, check_level, joined
+from .folds import Options, Split, checked, fit_and_score, options_of, splits
+from .references import score_alone, score_pooled
+
+ALONE, POOLED = "no meta-learning", "all tasks pooled"
+Candidate = Model | HyperPosterior | Options
+Scorer = Callable[[Options, Split, float], Scores]
+
+# The scores that can rank, best first, and whether more is better.
+_RANKING = {"log_density": True, "accuracy": True, "rmse": False}
+_ALSO_SHOWN = {"pooled_coverage": "coverage", "pooled_calibration_error": "calibration_error"}
+
+
+class Table(pd.DataFrame):
+    """A DataFrame that prints all of its columns, and its notes below them."""
+
+    def __repr__(self) -> str:
+        text = self.to_string(float_format="{:.4g}".format, na_rep="–", index_names=False)
+        return "\n".join([text, *self.attrs.get("notes", ())])
+
+    def _repr_html_(self) -> None:
+        return None
+
+
+def compare(
+    candidates: Mapping[str, Candidate] | Sequence[Candidate] | Model | HyperPosterior,
+    tasks: Tasks,
+    *,
+    held_out: Tasks | Episodes | None = None,
+    folds: int = 5,
+    context_size: float | None = None,
+    by: str = "random",
+    level: float = 0.9,
+    seed: int | None = 0,
+    executor: Executor | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> pd.DataFrame:
+    """A table of candidates, best first, beside "no meta-learning" and "all tasks pooled".
+
+    All are scored on the same points of the same tasks. Beside each score stand its difference
+    from the best row's, `…_diff`, and the standard error of that difference, `…_se`, which is
+    paired over tasks. The two references use the first candidate's model.
+
+    Args:
+        candidates: by name, each a model, a dict of options for `fit` such as
+            `{"model": GP(), "method": "vi"}`, or a posterior, whose settings are used.
+        held_out: other tasks to score on. Without them `tasks` are cross-validated in `folds`.
+        options: those of `fit` that all candidates share. The rest is as in `cross_validate`.
+
+    >>> import pyro_pacoh as pacoh
+    >>> tasks = pacoh.datasets.Sinusoid().tasks()
+    >>> sorted(compare({"line": pacoh.Linear()}, tasks, folds=2, steps=20, progress=False).index)
+    ['all tasks pooled', 'line', 'no meta-learning']
+    """
+    check_level(level)
+    named = _named(candidates)
+    parts = splits(tasks, held_out, folds, context_size, by, chosen_seed(seed))
+    rows: list[tuple[str, Scorer, Candidate]] = [(n, fit_and_score, c) for n, c in named.items()]
+    rows += [(ALONE, score_alone, rows[0][2]), (POOLED, score_pooled, rows[0][2])]
+    jobs = [
+        (scorer, _options(name, candidate, options, len(split.train)), split, level)
+        for name, scorer, candidate in rows
+        for split in parts
+    ]
+    results = iter(run_jobs(attempt, jobs, executor, "fits" if progress else None))
+    outcomes = {name: gathered([next(results) for _ in parts]) for name, _, _ in rows}
+    return _table(outcomes)
+
+
+def attempt(scorer: Scorer, options: Options, split: Split, level: float) -> Scores | FitError:
+    """A fit that breaks down loses its own row, and not everyone's."""
+    try:
+        return scorer(options, split, level)
+    except FitError as error:
+        return error
+
+
+def gathered(parts: Sequence[Scores | FitError]) -> Scores | FitError:
+    """The scores of all folds, or the first failure."""
+    failures = [part for part in parts if isinstance(part, FitError)]
+    return failures[0] if failures else joined([p for p in parts if isinstance(p, Scores)])
+
+
+def _named(candidates: Any) -> dict[str, Candidate]:
+    if isinstance(candidates, Model | HyperPosterior):
+        candidates = [candidates]
+    if isinstance(candidates, list | tuple):
+        named: dict[str, Candidate] = {}
+        for number, each in enumerate(candidates, 1):
+            model = each.get("model") if isinstance(each, Mapping) else getattr(each, "model", each)
+            name = type(model).__name__
+            named[f"{name} {number}" if name in named else name] = each
+        candidates = named
+    if not isinstance(candidates, Mapping) or not candidates:
+        raise InputError('Give the candidates by name, as in {"gp": GP(), "line": Linear()}.')
+    if taken := [name for name in (ALONE, POOLED) if name in candidates]:
+        raise InputError(f"The row {taken[0]!r} is always added. Give your candidate another name.")
+    return dict(candidates)
+
+
+def _options(name: str, candidate: Any, shared: Options, count: int) -> Options:
+    if isinstance(candidate, HyperPosterior):
+        candidate = options_of(candidate, count)
+    options = {**shared, **(candidate if isinstance(candidate, Mapping) else {"model": candidate})}
+    if not isinstance(options.get("model"), Model):
+        raise InputError(
+            f"The candidate {name!r} has no model. Give one such as GP(), or a dict such as "
+            '{"model": GP(), "method": "vi"}.'
+        )
+    return checked(options)
+
+
+def _table(outcomes: Mapping[str, Scores | FitError]) -> pd.DataFrame:
+    scored = {name: each for name, each in outcomes.items() if isinstance(each, Scores)}
+    failed = {name: each for name, each in outcomes.items() if isinstance(each, FitError)}
+    if not scored:
+        raise next(iter(failed.values()))
+    columns: dict[str, Any] = {}
+    for score, more_is_better in _RANKING.items():
+        have = {
+            name: each.per_task[score].to_numpy() for name, each in scored.items() if score in each
+        }
+        if have:
+            per_task = pd.DataFrame(have)
+            best = per_task.mean().idxmax() if more_is_better else per_task.mean().idxmin()
+            gaps = per_task.sub(per_task[best], axis=0)
+            columns |= {
+                score: per_task.mean(),
+                f"{score}_diff": gaps.mean(),
+                f"{score}_se": gaps.sem(),
+            }
+    for score, shown in _ALSO_SHOWN.items():
+        if have := {name: each[score] for name, each in scored.items() if score in each}:
+            columns[shown] = pd.Series(have)
+    key = next(score for score in _RANKING if all(score in each for each in scored.values()))
+    table = Table(columns, pd.Index(list(outcomes), name="model"))
+    table.sort_values(key, ascending=not _RANKING[key], kind="stable", inplace=True)
+    count = len(next(iter(scored.values())).per_task)
+    notes = [f"{count:,} held-out tasks, ranked by {key}. _diff is from the best; _se is paired."]
+    if key != "log_density":
+        notes.append("A point predictor has no density or interval, so those cells are empty.")
+    table.attrs["notes"] = notes + [f"{name} failed: {error}" for name, error in failed.items()]
+    return table

@@ -1,0 +1,105 @@
+"""Splits over tasks, and the job that fits on one side of a split and scores on the other."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...errors import InputError
+from ...fitting import fit
+from ...model.base import check_training_tasks
+from ...posterior.hyper import HyperPosterior
+from ...runtime.isolation import child_seed
+from ...runtime.jobs import uninterrupted
+from ...settings import check_count
+from ...tasks import Episodes, Tasks
+from ...tasks.names import listing
+from ...tasks.splitting import generator
+from ..metrics import Scores, as_episodes
+
+# The arguments of `fit` by name, with the model among them and without the tasks.
+Options = Mapping[str, Any]
+
+_NOT_OPTIONS = ("tasks", "progress", "checkpoint")
+
+
+class Split(NamedTuple):
+    """Tasks to fit to, episodes to score on, and the seed of both."""
+
+    train: Tasks
+    test: Episodes
+    seed: int
+
+
+def fold_of_each(count: int, folds: int, seed: int | None) -> np.ndarray:
+    """A random fold for each of `count` tasks, with no fold empty."""
+    check_count("folds", folds, least=2)
+    if count < 2:
+        raise InputError("One task cannot be held out from itself. Give two tasks or more.")
+    return generator(seed).permutation(count) % folds
+
+
+def splits(
+    tasks: Tasks,
+    held_out: Tasks | Episodes | None,
+    folds: int,
+    context_size: float | None,
+    by: str,
+    seed: int,
+) -> list[Split]:
+    """The one split that `held_out` gives, or else `folds` of them."""
+    check_training_tasks(tasks)
+    if held_out is not None:
+        return [Split(tasks, as_episodes(held_out, context_size, by, seed), child_seed(seed, 0))]
+    context, query = as_episodes(tasks, context_size, by, seed)
+    fold = fold_of_each(len(tasks), folds, seed)
+    scored = np.unique(fold[query.sizes > 0]).tolist()
+    if not scored:
+        raise InputError("No task has a point left to predict. Choose a smaller context_size.")
+    return [
+        Split(tasks[fold != k], Episodes(context[fold == k], query[fold == k]), child_seed(seed, k))
+        for k in scored
+    ]
+
+
+def checked(options: Options) -> Options:
+    """Refuse a name that `fit` does not take, before any fit has run."""
+    known = [name for name in inspect.signature(fit).parameters if name not in _NOT_OPTIONS]
+    if unknown := [name for name in options if name not in known]:
+        raise InputError(
+            f"{listing(unknown)} cannot be set here. The options are {', '.join(known)}."
+        )
+    return options
+
+
+def fit_quietly(options: Options, tasks: Tasks, seed: int) -> HyperPosterior:
+    """One fit of a loop of fits. A seed among the options takes precedence."""
+    return uninterrupted(fit(tasks=tasks, progress=False, **{"seed": seed, **options}))
+
+
+def fit_and_score(options: Options, split: Split, level: float) -> Scores:
+    """The job of one fold."""
+    posterior = fit_quietly(options, split.train, split.seed)
+    return posterior.evaluate(split.test, level=level, seed=split.seed)
+
+
+def options_of(posterior: HyperPosterior, count: int) -> dict[str, Any]:
+    """The options that repeat a fit, as one chain, on `count` tasks of the same weight."""
+    temperatures, schedule, data = posterior.temperatures, posterior.schedule, posterior.model.data
+    method = posterior.method
+    return {
+        "model": posterior.model,
+        "method": "vi" if method.name == "draws" else method,  # a saved autoguide
+        "objective": posterior.objective,
+        "lam": temperatures.lam * count / temperatures.tasks,
+        "beta": temperatures.beta,
+        "steps": schedule.steps,
+        "stop_after": max(1, *(chain.state.step for chain in posterior.chains)),
+        "learning_rate": schedule.learning_rate,
+        "decay": schedule.decay,
+        "batch_size": None if method.is_sampler else posterior.batch_size,
+        "chains": 1,
+        "dtype": data.dtype,
+        "device": data.device,
+    }

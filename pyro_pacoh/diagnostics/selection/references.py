@@ -1,0 +1,76 @@
+"""The two things that meta-learning must beat: each task alone, and all tasks as one."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...model.objectives import PACOH
+from ...posterior.hyper import HyperPosterior
+from ...posterior.task import TaskPosteriors
+from ...tasks import Episodes, Tasks
+from ..density import draw_hyper_prior
+from ..metrics import Scores
+from .folds import Options, Split, fit_quietly
+
+_PRIORS_IF_EXACT = 64
+_POOLED_CONTEXT = 64
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Unlearned(HyperPosterior):
+    """Priors that no past task has informed, so a new task's own evidence weighs them."""
+
+    def adapt_many(self, contexts: Tasks, **options: Any) -> TaskPosteriors:
+        weighted = isinstance(self.objective, PACOH)
+        return super().adapt_many(contexts, **options | {"weighted": weighted})
+
+
+def unlearned(posterior: HyperPosterior, seed: int = 0) -> HyperPosterior:
+    """The same model without meta-learning: its priors come from the hyper-prior.
+
+    Draws from a wide hyper-prior are mostly useless, which would flatter meta-learning. So they
+    are shrunk towards its centre by factors from 0 to 1, and the context chooses among them.
+    """
+    count = _PRIORS_IF_EXACT if posterior.model.is_exact else max(len(posterior.priors), 8)
+    centre, drawn = posterior.chains[0].centre, draw_hyper_prior(posterior, count, seed)
+    shares = torch.linspace(0, 1, count).to(drawn)[:, None]
+    parts = {field.name: getattr(posterior, field.name) for field in fields(posterior)}
+    return _Unlearned(**parts | {"priors": centre + shares * (drawn - centre)})
+
+
+def score_alone(options: Options, split: Split, level: float) -> Scores:
+    """Each task learns from its own context only. The training tasks give it just their units."""
+    method = {"method": None} if _is_sampler(options) else {}
+    start = fit_quietly({**options, **method, "stop_after": 1}, split.train, split.seed)
+    return unlearned(start, split.seed).evaluate(split.test, level=level, seed=split.seed)
+
+
+def score_pooled(options: Options, split: Split, level: float) -> Scores:
+    """One function for all tasks, at the cost of an ordinary fit.
+
+    The points are dealt out anew among the tasks, which leaves nothing to tell one from another.
+    A new task's context is then a random sample of the training points, in place of its own.
+    """
+    train, stream = split.train, np.random.default_rng(split.seed)
+    order = torch.from_numpy(stream.permutation(len(train.x)))
+    dealt = replace(train, x=train.x[order], y=train.y[order])
+    posterior = fit_quietly(options, dealt, split.seed)
+    query = posterior.conformed(split.test.query)
+    size = min(len(train.x), max(_POOLED_CONTEXT, int(np.median(train.sizes))))
+    sample = (np.arange(len(query))[:, None] * size + np.arange(size)).ravel() % len(train.x)
+    context = Tasks.from_flat(
+        dealt.x[sample],
+        dealt.y[sample],
+        np.full(len(query), size),
+        train.schema,
+        labels=query.labels,
+        covariates=query.covariates,
+    )
+    return posterior.evaluate(Episodes(context, query), level=level, seed=split.seed)
+
+
+def _is_sampler(options: Options) -> bool:
+    method = options.get("method")
+    return method == "nuts" or getattr(method, "is_sampler", False)
