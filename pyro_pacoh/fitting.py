@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 import torch
 
+from .bounds.fingerprints import remember
 from .diagnostics.metrics import as_episodes
 from .errors import InputError, ModelError, warn
 from .inference.approximation import Approximation
@@ -111,6 +112,7 @@ def fit(
             records={
                 "size_range": np.array([tasks.sizes.min(), tasks.sizes.max()]),
                 "digest": _digest(tasks),
+                "fixed_scaling": np.array([scaling is not None]),
             },
             tasks=tasks,
         )
@@ -119,7 +121,7 @@ def fit(
         seeds = (child_seed(seed, chain) for chain in range(chains))
         starts = tuple(begin(model.hyper_prior, target, method, each) for each in seeds)
     return _advance(
-        replace(posterior, chains=starts),
+        remember(replace(posterior, chains=starts), tasks),
         tasks,
         progress,
         stop_after,
@@ -170,6 +172,7 @@ def _advance(
     if validation is not None and method.is_sampler:
         raise InputError("NUTS does not stop early. Leave out validation=.")
     episodes = None if validation is None else as_episodes(validation, None, "random", 0)
+    posterior = remember(posterior, *(episodes or ()))
 
     def validate(chain: Approximation) -> float:
         return _with_chains(posterior, tasks, [chain]).evaluate(episodes).goodness  # type: ignore[arg-type]

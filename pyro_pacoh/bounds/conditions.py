@@ -1,0 +1,197 @@
+"""What must be true of a fit before a bound on it means anything."""
+
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from ..errors import InputError, ModelError
+from ..model.base import Model
+from ..runtime.isolation import child_seed, isolated
+from ..runtime.tracing import RunAt, RunTypical, Site
+from ..settings import check_count
+from ..tasks import Scaling, Tasks
+from ..tasks.names import listing
+from .fingerprints import has_prints, is_known_set, seen_before
+
+if TYPE_CHECKING:
+    from ..posterior.hyper import HyperPosterior
+
+_FRESH_WAY_OUT = "certify on fresh tasks: hold some out with tasks.split(), and pass them."
+
+
+class PriorDraws(NamedTuple):
+    """K independent draws z from 𝒬, (K, D), and their mean of ln 𝒬(z)/𝒫(z).
+
+    Where a bound for E_𝒬 has KL(𝒬 ‖ 𝒫), the same bound for these K priors has this mean, and its
+    δ covers the drawing too: Markov's inequality applies to data and draws together. So no
+    average over 𝒬 is estimated, and no Monte Carlo error arises.
+    """
+
+    z: Tensor
+    kl: float
+
+
+def draw_priors(posterior: "HyperPosterior", count: int, seed: int) -> PriorDraws:
+    """Draws from the chains in turn, each judged by the density of its own chain."""
+    check_count("draws", count)
+    chains, rows, ratios = posterior.chains, [], []
+    with isolated(child_seed(seed, count)), torch.no_grad():
+        for k in range(count):
+            (z,), (log_density,) = chains[k % len(chains)].draw(1)
+            run = RunAt(z)
+            run.call(posterior.model.hyper_prior)
+            rows.append(z)
+            ratios.append(float(log_density - run.log_prior()))
+    return PriorDraws(torch.stack(rows), max(0.0, float(np.mean(ratios))))
+
+
+def check_fresh(posterior: "HyperPosterior", tasks: Tasks) -> None:
+    """Refuse tasks that the fit was trained or validated on."""
+    if not has_prints(posterior.records):
+        raise InputError(
+            "This prior keeps no fingerprints of its training tasks, so these cannot be checked "
+            "against them. If you know that they are new, pass assume_fresh=True."
+        )
+    seen = seen_before(posterior.records, tasks)
+    if seen.any():
+        raise InputError(
+            f"{seen.sum():,} of these {len(tasks):,} tasks are not fresh: the fit has seen their "
+            f"points, in training or in validation ({listing(tasks.labels[seen].tolist(), 5)}). "
+            'Leave them out, or certify on="training". If equal values are a coincidence, pass '
+            "assume_fresh=True."
+        )
+    if posterior.records.get("fixed_scaling"):
+        sources = [tasks] if posterior.tasks is None else [tasks, _pooled(posterior.tasks, tasks)]
+        if any(_is_scaled_by(posterior.model, source) for source in sources):
+            raise InputError(
+                "These tasks are not fresh: the fit's scaling was learned from them. Fit with a "
+                "scaling from other tasks, or leave scaling= out."
+            )
+
+
+def training_tasks(posterior: "HyperPosterior", tasks: Tasks | None) -> Tasks:
+    """The training tasks, if the fit allows a bound on them."""
+    if not posterior.method.has_density:
+        raise ModelError(
+            f"{posterior.method!r} gives point masses, whose KL divergence from the hyper-prior is "
+            f'infinite, so the training tasks bound nothing. Fit with method="vi", or '
+            f"{_FRESH_WAY_OUT}"
+        )
+    tasks = posterior.tasks if tasks is None else posterior.conformed(tasks)
+    if tasks is None:
+        raise InputError("A saved prior holds no training data. Pass the training tasks.")
+    records = posterior.records
+    if len(tasks) != posterior.temperatures.tasks or (
+        has_prints(records) and not is_known_set(records, tasks)
+    ):
+        raise InputError(
+            f"These are not the {posterior.temperatures.tasks:,} tasks that the fit was trained "
+            f"on. Pass all of those, or {_FRESH_WAY_OUT}"
+        )
+    with isolated(0):
+        _check_proper(posterior.model)
+        _check_scaling(posterior, tasks)
+        _check_facts(posterior.model, tasks)
+    return tasks
+
+
+def _check_proper(model: Model) -> None:
+    run = RunTypical()
+    run.call(model.hyper_prior)
+    if flat := [name for name, site in run.latent.items() if not _is_normalised(site)]:
+        raise ModelError(
+            f"The hyper-prior of {listing(flat, 5)} is flat, masked or scaled, as that of a "
+            "pyro.param is, so there is no KL divergence from it. Draw it with pyro.sample from a "
+            f"proper distribution, or {_FRESH_WAY_OUT}"
+        )
+
+
+def _is_normalised(site: Site) -> bool:
+    fn: Any = site.fn
+    while fn is not None:
+        if isinstance(fn, dist.MaskedDistribution | dist.ImproperUniform):
+            return False
+        fn = getattr(fn, "base_dist", None)
+    return site.mask is None and bool(torch.as_tensor(site.scale == 1).all())
+
+
+def _is_scaled_by(model: Model, tasks: Tasks) -> bool:
+    """Whether the model's scaling came from these tasks. A fixed design does not count."""
+    used = _parts(model.data.scaling)
+    for learn in (model.learn_scaling, Scaling.learn):
+        whole, half = (_parts(learn(part)) for part in (tasks, _halves(tasks)[0]))
+        matches = [
+            _same(u, w) for u, w, h in zip(used, whole, half, strict=True) if not _same(w, h)
+        ]
+        # One equal figure, such as the mean of a column of zeros and ones, may be chance.
+        if sum(matches) >= min(2, len(matches)) > 0:
+            return True
+    return False
+
+
+def _check_scaling(posterior: "HyperPosterior", tasks: Tasks) -> None:
+    """A scaling is part of the hyper-prior, since it decides what each φ means."""
+    model, identity = posterior.model, _parts(Scaling.identity(tasks.schema))
+    is_identity = all(map(_same, _parts(model.data.scaling), identity))
+    if not is_identity and (
+        not posterior.records.get("fixed_scaling") or _is_scaled_by(model, tasks)
+    ):
+        raise ModelError(
+            "The scaling was learned from the training tasks, so the hyper-prior was not fixed "
+            "before they were seen. Fit with scaling=Scaling.learn(other_tasks) or "
+            f"Scaling.identity(tasks.schema), or {_FRESH_WAY_OUT}"
+        )
+
+
+def _check_facts(model: Model, tasks: Tasks) -> None:
+    """What differs between two halves of the tasks was learned from them."""
+    found = []
+    for half in _halves(tasks):
+        with isolated(0):
+            found.append(model.inspect(half) | _date_origins(half))
+    first, second = found
+    if learned := [k for k in first | second if not _same(first.get(k), second.get(k))]:
+        raise ModelError(
+            f"The model took {listing(learned, 5)} from the training tasks, so its hyper-prior was "
+            f"not fixed before they were seen. Set that yourself, or {_FRESH_WAY_OUT}"
+        )
+
+
+def _date_origins(tasks: Tasks) -> dict[str, bool]:
+    """Whether these tasks hold the day from which a column of dates is counted."""
+    origins = {}
+    for columns, values in (
+        (tasks.schema.inputs, tasks.x),
+        (tasks.schema.covariates, tasks.covariates),
+    ):
+        for column, end in zip(columns, np.cumsum([c.width for c in columns]), strict=True):
+            if column.kind == "date":
+                origins[f"the origin of {column.name}"] = bool(values[:, end - 1].min() == 0)
+    return origins
+
+
+def _pooled(first: Tasks, second: Tasks) -> Tasks:
+    x, y, covariates = (
+        torch.cat([getattr(first, name), getattr(second, name)])
+        for name in ("x", "y", "covariates")
+    )
+    sizes = np.concatenate([first.sizes, second.sizes])
+    return Tasks.from_flat(x, y, sizes, first.schema, covariates=covariates)
+
+
+def _halves(tasks: Tasks) -> tuple[Tasks, Tasks]:
+    return tasks[::2], tasks[1::2] if len(tasks) > 1 else tasks
+
+
+def _parts(scaling: Scaling) -> list[Tensor]:
+    return [getattr(scaling, field.name) for field in fields(scaling)]
+
+
+def _same(first: Any, second: Any) -> bool:
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return first.shape == second.shape and torch.allclose(first, second, 1e-9, 1e-12)
+    return type(first) is type(second) and bool(first == second)
