@@ -1,5 +1,6 @@
 from . import bounds as bounds
 from . import datasets as datasets
+from . import plots as plots
 from .diagnostics.checks.findings import Diagnosis as Diagnosis
 from .diagnostics.metrics import Scores as Scores
 from .diagnostics.selection.comparison import compare as compare

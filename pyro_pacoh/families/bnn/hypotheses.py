@@ -1,0 +1,156 @@
+"""The task level of a `BNN` in plain tensor arithmetic. z is a task's weights, then its ln σ."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from ...model.hypotheses import Hypotheses
+from ...model.predictive import Mixture, Sampled, Statistic
+from ...runtime.batching import over_rows
+from ...runtime.tracing import Sites
+from ...tasks import Batch
+from .response import Response
+
+if TYPE_CHECKING:
+    from .model import BNN
+
+_HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+
+# Bounds on the memory of a prediction: images in one pass, and hypotheses in one pass.
+_NUMBERS_AT_ONCE = 200_000
+_HYPOTHESES_AT_ONCE = 16
+
+
+@dataclass(frozen=True)
+class NetworkHypotheses(Hypotheses):
+    """Runs the shared layers once for all hypotheses, and the others under `vmap`."""
+
+    model: "BNN"
+
+    def size(self) -> int:
+        return len(self.model.net.own.start) + self.model.response.noise_size
+
+    def typical(self, phi: Sites, batch: Batch) -> tuple[Tensor, Tensor]:
+        loc, scale = self.model.prior_moments(phi)
+        return loc.expand(len(batch.x), -1), scale.expand(len(batch.x), -1)
+
+    def draw(self, phi: Sites, batch: Batch, count: int) -> Tensor:
+        loc, scale = self.model.prior_moments(phi)
+        return loc + scale * torch.randn(len(batch.x), count, len(loc), **self.model.data.like)
+
+    def features(self, phi: Sites, batch: Batch) -> Tensor:
+        """The trunk's output at every point, (B, M, ...)."""
+        network, shared = self.model.net, self.model.shared(phi)
+        x = self.model.inputs(batch.x, batch.covariates).flatten(0, 1)
+        if not len(x):  # not every module takes an empty batch
+            blank = network.features(shared, x.new_zeros(1, *x.shape[1:]))
+            return blank[:0].unflatten(0, batch.mask.shape)
+        rows = len(x) if torch.is_grad_enabled() else max(1, _NUMBERS_AT_ONCE // x[0].numel())
+        parts = [network.features(shared, part) for part in x.split(rows)]
+        return (torch.cat(parts) if len(parts) > 1 else parts[0]).unflatten(0, batch.mask.shape)
+
+    def last_features(self, phi: Sites, lower: Tensor, features: Tensor) -> Tensor:
+        """What the head sees, (B, L, M, F), for the weights below it, (B, L, ...).
+
+        If nothing below the head adapts, the axis L has size 1.
+        """
+        network, shared = self.model.net, self.model.shared(phi)
+        if not features.shape[1]:
+            one = features.new_zeros(len(features), 1, *features.shape[2:])
+            return self.last_features(phi, lower, one)[:, :, :0]
+        if not network.lower_size:
+            last = network.last_features(shared, lower, features.flatten(0, 1))
+            return last.unflatten(0, features.shape[:2])[:, None]
+
+        def one_task(rows: Tensor, points: Tensor) -> Tensor:
+            return self.over(lambda row: network.last_features(shared, row, points), rows)
+
+        return self.over(one_task, lower[..., : network.lower_size], features)
+
+    def outputs_at(self, phi: Sites, z: Tensor, features: Tensor) -> Tensor:
+        """The network's outputs, (B, L, M, C), for z of shape (B, L, D)."""
+        network = self.model.net
+        last = self.last_features(phi, z, features)
+        if not network.head_names:
+            return last
+        head = network.head(z[..., : len(network.own.start)])
+        return torch.einsum("blmf,blcf->blmc", network.with_bias(last), head)
+
+    def likelihood_values(self, phi: Sites, z: Tensor, batch: Batch) -> Sites:
+        """The likelihood's values, each (B, L, M, C). Only the noise at the end of z is read."""
+        response = self.model.response
+        values = response.values(phi, z[..., z.shape[-1] - response.noise_size :], batch.x[:, None])
+        shape = *z.shape[:2], batch.mask.shape[1], response.outputs
+        return {name: value.expand(shape) for name, value in values.items()}
+
+    def log_likelihood(self, outputs: Tensor, values: Sites, y: Tensor) -> Tensor:
+        """Each point's term, (..., L, M), for outputs (..., L, M, C) and y, (..., M, *y_shape)."""
+        fn = self.model.response.distribution(outputs, values)
+        terms = fn.log_prob(y.unsqueeze(outputs.dim() - 3))
+        return terms.sum(-1) if terms.dim() == outputs.dim() else terms
+
+    def score(self, phi: Sites, z: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        return self.score_from(phi, z, batch, self.features(phi, batch))
+
+    def score_from(
+        self, phi: Sites, z: Tensor, batch: Batch, features: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """`score`, given the trunk's `features`."""
+        loc, scale = self.model.prior_moments(phi)
+        log_prior = -((z - loc) / scale).square().sum(-1) / 2 - (scale.log() + _HALF_LOG_2PI).sum()
+        if not batch.mask.shape[1]:
+            return log_prior, torch.zeros_like(log_prior)
+        outputs, values = self.outputs_at(phi, z, features), self.likelihood_values(phi, z, batch)
+        terms = self.log_likelihood(outputs, values, batch.y)
+        return log_prior, terms.where(batch.mask[:, None], 0).sum(-1)
+
+    def scorer(self, phis: Sites, batch: Batch) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+        with torch.no_grad():
+            features = over_rows(lambda phi: self.features(phi, batch), phis, vectorize=False)
+        return lambda z: self.over(
+            lambda phi, rows, own: self.score_from(phi, rows, batch, own), phis, z, features
+        )
+
+    def predict(self, adapted: Sampled, query: Batch) -> Mixture:
+        def one_prior(phi: Sites, z: Tensor) -> tuple[Tensor, Sites]:
+            features = self.features(phi, query)
+            parts = z.split(_HYPOTHESES_AT_ONCE, 1) if self.model.net.lower_size else [z]
+            outputs = torch.cat([self.outputs_at(phi, part, features) for part in parts], 1)
+            return outputs, self.likelihood_values(phi, z, query)
+
+        found = over_rows(one_prior, adapted.phis, adapted.z, vectorize=False)
+        return Outputs(self.model.response, *by_component(found))
+
+
+def by_component(tensors: Any) -> Any:
+    """Each of the tensors, from the axes (K, B, L, ...) to (K·L, B, ...)."""
+    return tree_map(lambda each: each.transpose(1, 2).flatten(0, 1), tensors)
+
+
+@dataclass(frozen=True)
+class Outputs(Mixture):
+    """The likelihood at known outputs and values, each (K·L, B, Q, C)."""
+
+    response: Response
+    outputs: Tensor
+    values: Sites
+
+    def apply(self, statistic: Statistic, y: Tensor | None = None) -> Tensor:
+        return statistic(self.response.distribution(self.outputs, self.values), y)
+
+    def draw(self, components: Tensor) -> Tensor:
+        return self.draw_at(_chosen(self.outputs, components), components)
+
+    def draw_at(self, outputs: Tensor, components: Tensor) -> Tensor:
+        """Targets for outputs (S, B, Q, C), with the values of the (S, B) chosen components."""
+        values = {name: _chosen(value, components) for name, value in self.values.items()}
+        return self.response.distribution(outputs, values).sample().to(outputs)
+
+
+def _chosen(values: Tensor, components: Tensor) -> Tensor:
+    return values[components, torch.arange(components.shape[1], device=components.device)]

@@ -1,0 +1,288 @@
+"""`BNN`: its hyper-prior, its prior and its defaults."""
+
+import copy
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from ...errors import InputError, ModelError
+from ...inference.map import MAP
+from ...inference.svgd import SVGD
+from ...inference.vi import VI
+from ...model.adaptation import Adaptation, Optimised
+from ...model.base import Defaults, Model
+from ...model.data import DataSpec
+from ...model.evidence import Evidence, PriorSampling
+from ...model.predictive import Adapted
+from ...runtime.isolation import isolated
+from ...runtime.tracing import Sites
+from ...settings import check_positive
+from ...tasks import Batch, Scaling, Tasks
+from ..likelihoods import Categorical, Gaussian, Hypothesis, Likelihood
+from ..parts import check_part
+from .architectures import MLP, Architecture, ConvNet, Scales
+from .hypotheses import NetworkHypotheses
+from .last_layer import GaussianHeads, LastLayer
+from .network import Network
+from .response import Response
+from .trend import Trend, first_look
+
+# Where the prior's standard deviations start, in units of each weight's natural size.
+_LOWER_SPREAD, _HEAD_SPREAD, _LOGIT_SPREAD = 0.08, 0.22, 2.0
+# The hyper-prior's freedom in their logarithms: for a whole group, and for each weight beside it.
+_GROUP_FREEDOM, _WEIGHT_FREEDOM = 1.5, 0.3
+
+_LARGE_NETWORK = 50_000
+_POINTS_A_STEP, _IMAGES_A_STEP = 160, 60
+_STATE = "state."
+
+
+@dataclass(frozen=True)
+class BNN(Model):
+    """PACOH-NN: each task draws weights and noise from a diagonal Gaussian, which is learned.
+
+        φ = (shared weights, μ, ln s),    a task's own weights ~ N(μ, diag s²)
+
+    Weights that do not adapt are hyper-parameters, which all tasks share. The hyper-prior of μ and
+    of the shared weights is centred on the network's initial values.
+
+    Args:
+        network: `MLP()`, `ConvNet()`, or a `torch.nn.Module` that maps x, (m, ...), to one output
+            for each target or class. A copy runs in evaluation mode. By default it is `ConvNet()`
+            for images and `MLP()` for all else. A task's covariates are appended to x.
+        likelihood: one of `likelihoods`. Classes get `Categorical` by themselves.
+        adapt: "head" for the last linear layer, "all", or names of parameters and submodules.
+        weight_scale: widens or narrows the hyper-prior of the weights, and the steps with it.
+        varying_noise: let the noise depend on x, in a way that all tasks share.
+
+    >>> import pyro_pacoh as pacoh
+    >>> tasks = pacoh.datasets.Sinusoid().tasks()
+    >>> posterior = pacoh.fit(BNN(), tasks, steps=20, seed=0, progress=False)
+    >>> posterior.adapt([0.0], [5.0]).predict([1.0, 2.0]).mean.shape
+    (2,)
+    """
+
+    network: Architecture | nn.Module | None = None
+    likelihood: Likelihood = Gaussian()  # type: ignore[assignment]  # noqa: RUF009
+    adapt: str | tuple[str, ...] = "head"
+    weight_scale: float = 1.0
+    varying_noise: bool = True
+
+    def __post_init__(self) -> None:
+        if self.network is not None and not isinstance(self.network, nn.Module):
+            check_part("network", self.network, Architecture, "MLP(), or a torch.nn.Module")
+        check_part("likelihood", self.likelihood, Likelihood, "likelihoods.StudentT()")
+        check_positive("weight_scale", self.weight_scale)
+        if isinstance(self.adapt, list):
+            object.__setattr__(self, "adapt", tuple(self.adapt))
+        names = self.adapt if isinstance(self.adapt, tuple) else (self.adapt,)
+        if not names or not all(isinstance(name, str) and name for name in names):
+            raise InputError(
+                f"adapt must be 'head', 'all', or names of layers, not {self.adapt!r}."
+            )
+
+    @staticmethod
+    def essay(scale: float = 1.0) -> "BNN":
+        """PACOH-NN as published (Algorithms 4 and 5), with λ = n and β = m.
+
+        All weights of a 4 × 32 ReLU network adapt, and μ and ln s have a spherical hyper-prior of
+        this `scale`. Three particles take 20,000 steps on 5 draws from each prior, and a new task
+        is learned by SVGD with 5 particles for each prior.
+        """
+        network = MLP((32,) * 4, waves=0, activation="relu", skip=False)
+        return EssayBNN(network, adapt="all", weight_scale=scale, varying_noise=False)
+
+    # The Pyro model.
+
+    def hyper_prior(self) -> Sites:
+        return {name: pyro.sample(name, fn) for name, fn in self._sites.items()}
+
+    def prior(self, phi: Sites, x: Tensor, covariates: Tensor) -> Hypothesis:
+        own = pyro.sample("weights", dist.Normal(phi["loc"], self.weight_stddev(phi)).to_event(1))
+        log_noise = own[:0]
+        if self.response.noise_size:
+            noise = dist.Normal(*self.response.noise_prior(phi))
+            log_noise = pyro.sample("log_noise", noise.to_event(1))
+        inputs = self.inputs(x, covariates)
+        if len(x):
+            outputs = self.net(self.shared(phi), own, inputs)
+        else:
+            outputs = x.new_zeros(0, self.net.outputs)
+        return self.response.hypothesis(outputs, self.response.values(phi, log_noise, x))
+
+    # Its pieces, for the batched paths and for other objectives.
+
+    @cached_property
+    def net(self) -> Network:
+        """The network as a function of the shared weights and a task's own."""
+        facts, shape = self.data.facts, self._input_shape
+        with isolated(0):
+            module, scales = self._build(Trend.from_facts(facts))
+            state = {k.removeprefix(_STATE): v for k, v in facts.items() if k.startswith(_STATE)}
+            try:
+                module.to(**self.data.like).load_state_dict(state)
+            except RuntimeError as error:
+                raise ModelError(f"Pass the network that was fitted. {error}") from None
+            example = torch.rand(3, *shape, **self.data.like)
+            return Network(module, example, self.response.outputs, self.adapt, scales)
+
+    @cached_property
+    def response(self) -> Response:
+        """The way from the network's outputs to the targets."""
+        return Response(self.likelihood, self.data, self.varying_noise)
+
+    def shared(self, phi: Sites) -> Tensor:
+        """The weights that all tasks share."""
+        return phi.get("shared", self.net.shared.start)
+
+    def weight_stddev(self, phi: Sites) -> Tensor:
+        """s, the prior's standard deviation of a task's own weights. Their mean is phi["loc"]."""
+        return (phi["log_scale"] + phi["group_log_scale"][self.net.own.group]).exp()
+
+    def prior_moments(self, phi: Sites) -> tuple[Tensor, Tensor]:
+        """The prior's mean and standard deviation of z: a task's weights, then its ln σ."""
+        loc, scale = self.response.noise_prior(phi)
+        return torch.cat([phi["loc"], loc]), torch.cat([self.weight_stddev(phi), scale])
+
+    def inputs(self, x: Tensor, covariates: Tensor) -> Tensor:
+        """What the network sees, for x of shape (..., m, d) and covariates (..., c)."""
+        if not covariates.shape[-1]:
+            return x
+        return torch.cat([x, covariates[..., None, :].expand(*x.shape[:-1], -1)], -1)
+
+    def named_weights(self, weights: Any) -> dict[str, Any]:
+        """Draws of the site "weights", or of "loc", (..., size), by their parameters' names."""
+        return self.net.own.named(weights)
+
+    # The closed forms.
+
+    @property
+    def hypotheses(self) -> NetworkHypotheses:
+        return NetworkHypotheses(self)
+
+    @property
+    def is_exact(self) -> bool:
+        return self.response.is_gaussian and not self.net.lower_size
+
+    def log_evidence(self, phi: Sites, batch: Batch, power: Tensor) -> Tensor:
+        return LastLayer().estimate(self, phi, batch, power).log_evidence
+
+    def condition(self, phis: Sites, context: Batch, power: Tensor) -> Adapted:
+        return GaussianHeads.of(self, phis, context, power)
+
+    def default_evidence(self) -> Evidence:
+        if self.net.head_names and not self.is_exact:
+            return LastLayer()
+        return super().default_evidence()
+
+    def default_adaptation(self) -> Adaptation:
+        evidence = self.default_evidence()
+        if isinstance(evidence, PriorSampling):
+            return Optimised(SVGD(particles=5, per_coordinate=False))
+        return evidence
+
+    def defaults(self, tasks: Tasks) -> Defaults:
+        svgd, vi = SVGD(particles=4, per_coordinate=False), VI(samples=4, initial_scale=0.01)
+        size = tasks.sizes.mean()
+        weights = len(self.net.shared.start) + len(self.net.own.start)
+        if self.data.schema.image_shape or weights > _LARGE_NETWORK:
+            batch_size = max(2, round(_IMAGES_A_STEP / size))
+            return Defaults((MAP(), svgd, vi), 1500, 0.04, batch_size, jitter=0.01, priors=4)
+        batch_size = max(2, round(_POINTS_A_STEP / size))
+        return Defaults((svgd, vi), 500, 0.08, batch_size, jitter=0.3, priors=8)
+
+    def readable(self, phi: Sites) -> Sites:
+        own, stddev = self.net.own, self.weight_stddev(phi)
+        totals = own.start.new_zeros(len(own.group_names)).index_add(0, own.group, stddev.square())
+        spreads = (totals / own.group.bincount()).sqrt()
+        found = {f"sd of {name}": spreads[i] for i, name in enumerate(own.group_names)}
+        return self.response.readable(phi) | found
+
+    # Sizes from the data.
+
+    def default_dtype(self) -> torch.dtype:
+        return torch.float32
+
+    def learn_scaling(self, tasks: Tasks) -> Scaling:
+        return self.likelihood.scaling(tasks)
+
+    def check_targets(self, tasks: Tasks) -> None:
+        self.likelihood.check_targets(tasks)
+
+    def attach(self, data: DataSpec) -> Self:
+        model = super().attach(data)
+        if data.schema.classes and self.likelihood == Gaussian():
+            object.__setattr__(model, "likelihood", Categorical())
+        if data.facts:  # now, since a first use under vmap could not draw random numbers
+            _ = model._sites
+        return model
+
+    def inspect(self, tasks: Tasks) -> dict[str, Any]:
+        self.check_targets(tasks)
+        if tasks.schema.image_shape and tasks.schema.n_covariates:
+            raise ModelError("BNN cannot append covariates to images. Add them as channels.")
+        facts = first_look(self, tasks)
+        # Saved with the prior, since frozen layers and a batch norm's statistics are not in φ.
+        state = self._build(Trend.from_facts(facts))[0].to(**self.data.like).state_dict()
+        return facts | {_STATE + name: value for name, value in state.items()}
+
+    @property
+    def _input_shape(self) -> tuple[int, ...]:
+        schema = self.data.schema
+        return schema.image_shape or (schema.x_shape[0] + schema.n_covariates,)
+
+    def _build(self, trend: Trend) -> tuple[nn.Module, dict[str, Scales]]:
+        if isinstance(self.network, nn.Module):
+            return copy.deepcopy(self.network), {}
+        shape = self._input_shape
+        is_image = len(shape) == 3 and min(shape[1:]) >= 16
+        return (self.network or (ConvNet() if is_image else MLP())).build(shape, trend)
+
+    @cached_property
+    def _sites(self) -> dict[str, Distribution]:
+        normals = {name: dist.Normal(*pair) for name, pair in self._weight_hyper_priors().items()}
+        sites = {name: fn for name, fn in normals.items() if fn.batch_shape.numel()}
+        return {name: fn.to_event() for name, fn in (sites | self.response.sites).items()}
+
+    def _weight_hyper_priors(self) -> dict[str, tuple[Tensor, Tensor | float]]:
+        shared, own = self.net.shared, self.net.own
+        spread = own.unit * (_LOGIT_SPREAD if self.likelihood.takes_classes else _HEAD_SPREAD)
+        spread[: self.net.lower_size] = own.unit[: self.net.lower_size] * _LOWER_SPREAD
+        return {
+            "shared": (shared.start, self.weight_scale * shared.unit * shared.freedom),
+            "loc": (own.start, self.weight_scale * own.unit * own.freedom),
+            "log_scale": (spread.log(), _WEIGHT_FREEDOM),
+            "group_log_scale": (own.start.new_zeros(len(own.group_names)), _GROUP_FREEDOM),
+        }
+
+
+class EssayBNN(BNN):
+    """See `BNN.essay`."""
+
+    def _weight_hyper_priors(self) -> dict[str, tuple[Tensor, Tensor | float]]:
+        zero = torch.zeros_like(self.net.own.start)
+        return {"loc": (zero, self.weight_scale), "log_scale": (zero - 3, self.weight_scale)}
+
+    def weight_stddev(self, phi: Sites) -> Tensor:
+        return phi["log_scale"].exp()
+
+    def defaults(self, tasks: Tasks) -> Defaults:
+        methods = SVGD(particles=3, per_coordinate=False), VI(samples=4, initial_scale=0.01)
+        rate, jitter = 1.5e-3 / self.weight_scale, 0.2 / self.weight_scale
+        return replace(
+            super().defaults(tasks),
+            methods=methods,
+            steps=20_000,
+            learning_rate=rate,
+            jitter=jitter,
+            lam="n",
+        )
+
+    def default_evidence(self) -> Evidence:
+        return PriorSampling(samples=5)

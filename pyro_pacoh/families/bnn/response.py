@@ -1,0 +1,126 @@
+"""From a network's outputs to the targets: the likelihood, and each task's own noise.
+
+    σ(x) = √(exp(2u) + floor²) · exp(a·tanh x + b ln((1 + ‖Wx‖²/d)/2))
+
+u is the task's own; a and b are shared, and W whitens the inputs. The term in b lets unusual
+inputs be noisy, which keeps a spike in x from steering a task's weights.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from ...model.data import DataSpec
+from ...runtime.tracing import Sites
+from ..likelihoods import Gaussian, Hypothesis, Likelihood
+from ..parts import Sizes
+
+# As a share of the targets' spread. Data without noise would otherwise have infinite evidence.
+NOISE_FLOOR = 1e-4
+# The sd of u between tasks: its median, its freedom, and its value if the noise is fixed.
+_SPREAD, _SPREAD_FREEDOM, _FIXED_SPREAD = 0.22, 0.7, 1e-3
+_SLOPE_FREEDOM = 0.5
+
+
+@dataclass(frozen=True, eq=False)
+class Response:
+    """A likelihood for C outputs. Every tensor here has a last axis of size C, even if C is 1."""
+
+    likelihood: Likelihood
+    data: DataSpec
+    varying_noise: bool
+
+    @cached_property
+    def outputs(self) -> int:
+        """C."""
+        return math.prod(self.likelihood.latent_shape(self.data.schema))
+
+    @property
+    def noise_size(self) -> int:
+        """C if the likelihood has noise, else 0."""
+        return self.outputs * ("noise" in self._declared)
+
+    @property
+    def is_gaussian(self) -> bool:
+        return isinstance(self.likelihood, Gaussian)
+
+    @cached_property
+    def sites(self) -> dict[str, Distribution]:
+        """The hyper-priors of the noise, and of whatever else the likelihood learns."""
+        learned = {k: fn for k, fn in self._declared.items() if isinstance(fn, Distribution)}
+        noise = learned.pop("noise", None)
+        sites = {f"likelihood.{name}": fn.expand((self.outputs,)) for name, fn in learned.items()}
+        if isinstance(noise, dist.LogNormal):
+            centre = noise.loc + self.data.facts["residual"].log()
+            sites["noise.loc"] = dist.Normal(centre, noise.scale)
+            spread = torch.full_like(centre, math.log(_SPREAD))
+            sites["noise.log_scale"] = dist.Normal(spread, _SPREAD_FREEDOM)
+            if self.varying_noise and (size := len(self.data.facts["whitening"])):
+                scale = torch.tensor([size**-0.5] * size + [1.0]).to(centre) * _SLOPE_FREEDOM
+                sites["noise.slopes"] = dist.Normal(centre.new_zeros(self.outputs, 1), scale)
+        return sites
+
+    def noise_prior(self, phi: Sites) -> tuple[Tensor, Tensor]:
+        """The mean and the sd of u, each of size `noise_size`."""
+        if "noise.loc" in phi:
+            return phi["noise.loc"], phi["noise.log_scale"].exp()
+        ones = torch.ones(self.noise_size, **self.data.like)
+        return (ones * self._declared.get("noise", 1)).log(), ones * _FIXED_SPREAD
+
+    def profile(self, phi: Sites, x: Tensor) -> Tensor | None:
+        """The logarithm of the noise's factor at x, (..., m, C), if it has one."""
+        if "noise.slopes" not in phi:
+            return None
+        distance = (x @ self.data.facts["whitening"]).square().mean(-1, keepdim=True)
+        return torch.cat([x.tanh(), ((1 + distance) / 2).log()], -1) @ phi["noise.slopes"].T
+
+    def constants(self, phi: Sites) -> Sites:
+        """The likelihood's values other than the noise, each of shape (C,)."""
+        names = (name for name in self._declared if name != "noise")
+        return {
+            name: phi.get(f"likelihood.{name}", self._declared[name]).expand(self.outputs)
+            for name in names
+        }
+
+    def values(self, phi: Sites, log_noise: Tensor, x: Tensor) -> Sites:
+        """The likelihood's values for u, (..., C), and inputs whose leading axes broadcast with it.
+
+        Each broadcasts against outputs of shape (..., m, C).
+        """
+        values = self.constants(phi)
+        if self.noise_size:
+            noise = ((2 * log_noise[..., None, :]).exp() + NOISE_FLOOR**2).sqrt()
+            profile = self.profile(phi, x)
+            values["noise"] = noise if profile is None else noise * profile.exp()
+        return values
+
+    def hypothesis(self, outputs: Tensor, values: Sites) -> Hypothesis:
+        """The outputs and values in the shapes that the likelihood takes."""
+        return Hypothesis(self.squeezed(outputs), {k: self.squeezed(v) for k, v in values.items()})
+
+    def distribution(self, outputs: Tensor, values: Sites) -> Distribution:
+        """The distribution of the targets."""
+        f, values = self.hypothesis(outputs, values)
+        return self.likelihood.distribution(values, f)
+
+    def squeezed(self, values: Tensor) -> Tensor:
+        """Without the last axis, if there is one output."""
+        return values[..., 0] if self.outputs == 1 else values
+
+    def readable(self, phi: Sites) -> Sites:
+        """The typical noise in the targets' units, its spread between tasks, and the rest."""
+        found = self.constants(phi)
+        if self.noise_size:
+            loc, scale = self.noise_prior(phi)
+            units = 1 if self.likelihood.warp else self.data.scaling.y_scale.to(loc)
+            found |= {"noise": loc.exp() * units, "sd of log noise": scale}
+        return {name: self.squeezed(value) for name, value in found.items()}
+
+    @cached_property
+    def _declared(self) -> dict[str, Distribution | Tensor]:
+        return self.likelihood.hyper_prior(Sizes(0, 0, self.data.like))

@@ -1,0 +1,87 @@
+"""A rough first look at all tasks together, which tells a network where to start."""
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...tasks import Batch, Tasks
+from ..likelihoods import Log
+
+if TYPE_CHECKING:
+    from .model import BNN
+
+_LEAST_RESIDUAL = 1e-3
+_MOST_NUMBERS = 2_000_000  # of the inputs that are looked at
+_MOST_INPUTS_TO_WHITEN = 256
+
+
+class Trend(NamedTuple):
+    """The pooled line of C outputs on d inputs. For images, d is 0."""
+
+    intercept: Tensor  # (C,)
+    slopes: Tensor  # (C, d)
+    residual: Tensor  # (C,), the size of what the line leaves unexplained
+
+    @classmethod
+    def from_facts(cls, facts: Mapping[str, Any]) -> "Trend":
+        """The trend that `first_look` found."""
+        return cls(*(facts[name].cpu() for name in cls._fields))
+
+    @classmethod
+    def flat(cls, intercept: Tensor) -> "Trend":
+        """No slopes, and residuals of size 1."""
+        return cls(intercept, intercept.new_zeros(len(intercept), 0), torch.ones_like(intercept))
+
+    @classmethod
+    def of(cls, x: Tensor, y: Tensor) -> "Trend":
+        """Ridge regression of y, (N, C), on x, (N, d), tuned by generalised cross-validation.
+
+        >>> x = torch.linspace(-1, 1, 50)[:, None]
+        >>> Trend.of(x, 2 * x + 1).slopes.round(decimals=2)
+        tensor([[2.]])
+        """
+        x_mean, y_mean = x.mean(0), y.mean(0)
+        left, values, right = torch.linalg.svd(x - x_mean, full_matrices=False)
+        along = left.T @ (y - y_mean)
+        across = (y - y_mean - left @ along).square().sum(0)
+        ridges = torch.logspace(-4, 6, 21).to(x)[:, None]
+        kept = values.square() / (values.square() + ridges)
+        squares = across + (1 - kept).square() @ along.square()
+        freedom = (len(x) - 1 - kept.sum(-1, keepdim=True)).clamp(min=0)
+        # With few points left over, the line's error on new ones cannot be told from these.
+        errors, best = (len(x) * squares / freedom.square()).where(freedom >= 5, torch.inf).min(0)
+        if not errors.isfinite().all():
+            return cls.flat(y_mean)
+        slopes = (values / (values.square() + ridges[best]) * along.T) @ right
+        return cls(y_mean - slopes @ x_mean, slopes, errors.sqrt().clamp(min=_LEAST_RESIDUAL))
+
+
+def first_look(model: "BNN", tasks: Tasks) -> dict[str, Tensor]:
+    """The fields of a `Trend`, and the inputs' whitening, from evenly spread points."""
+    likelihood, like = model.likelihood, model.data.like
+    trend, white = Trend.flat(likelihood.level(tasks).reshape(-1)), torch.zeros(0, 0)
+    if model.response.noise_size and not tasks.schema.image_shape:
+        most = math.ceil(_MOST_NUMBERS / tasks.schema.x_shape[0])
+        points = np.linspace(0, len(tasks.y) - 1, min(most, len(tasks.y))).round().astype(int)
+        owners = np.searchsorted(tasks.offsets, points, side="right") - 1
+        x, y = tasks.x[points][:, None], tasks.y[points][:, None]
+        x, y, _, covariates = model.data.scaling.apply(Batch(x, y, y, tasks.covariates[owners]))
+        y = y.log() if isinstance(likelihood.warp, Log) else y
+        trend = Trend.of(model.inputs(x, covariates)[:, 0], y.reshape(len(y), -1))
+        if x.shape[-1] <= _MOST_INPUTS_TO_WHITEN:
+            white = whitening(x[:, 0])
+    return {
+        k: v.to(**like).contiguous() for k, v in (trend._asdict() | {"whitening": white}).items()
+    }
+
+
+def whitening(x: Tensor) -> Tensor:
+    """W such that xW has about unit covariance, as far as N rows of centred x can tell."""
+    count, size = x.shape
+    variances, axes = torch.linalg.eigh(x.T @ x / count)
+    is_constant = variances < 1e-10  # as a category's indicators are, summed
+    return axes * (variances.where(~is_constant, 1.0) + (size / count) ** 2).rsqrt()

@@ -1,0 +1,160 @@
+"""A linear layer under any likelihood: the best Gaussian posterior, and its bound on ln Z.
+
+Output c of point i is f_ic = offset_ic + J_ci·ε_c, with ε ~ N(0, I). The best Gaussian is the
+prior times one small Gaussian factor for each point. Natural-gradient steps find the factors, in
+the span of the data, so the cost does not grow with the number of features beyond m.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...runtime.batching import outside_vmap
+
+# Maps outputs (..., S, m, C), and tensors with the same leading axes, to log likelihoods (..., S).
+LogLikelihood = Callable[..., Tensor]
+
+_MOST_STEPS = 200
+_LONGEST_STEP = 0.7  # a full natural-gradient step can oscillate
+_TOLERANCE = 2e-3  # nats gained by a step of full length
+_JITTER = 1e-10
+
+
+class VariationalLayer(NamedTuple):
+    """The lower bound on ln Z, and q: along `basis` it is N(mean, covariance), else the prior."""
+
+    bound: Tensor  # (...)
+    basis: Tensor  # (..., C, F, r), orthonormal
+    mean: Tensor  # (..., C·r)
+    covariance: Tensor  # (..., C·r, C·r)
+
+    def draw(self, noise: Tensor) -> Tensor:
+        """Turn standard normal noise, (..., C, L, F), into draws of ε of the same shape."""
+        outputs = noise.shape[-3]
+        along = (noise @ self.basis).transpose(-3, -2).flatten(-2)
+        moved = self.mean[..., None, :] + along @ torch.linalg.cholesky(self.covariance).mT - along
+        return noise + moved.unflatten(-1, (outputs, -1)).transpose(-3, -2) @ self.basis.mT
+
+
+def fit_layer(
+    design: Tensor, offset: Tensor, log_likelihood: LogLikelihood, *arguments: Tensor
+) -> VariationalLayer:
+    """Maximise E_q ln p(y | f) − KL(q ‖ prior), for J, (..., C, m, F), and offsets (..., m, C).
+
+    The bound is stationary in q, so its gradient is that at a fixed q.
+    """
+    design, offset = design.double(), offset.double()
+    points, features = design.shape[-2:]
+    if points < features:
+        basis = torch.linalg.qr(design.detach().mT).Q
+        design = design @ basis
+    else:
+        basis = torch.eye(features).to(design).expand(*design.shape[:-2], -1, -1)
+    search = partial(_search, log_likelihood)
+    mean, covariance, divergence = outside_vmap(search, design, offset, *arguments)
+    centre, spread = _marginals(design, mean, covariance)
+    expected = _expected(log_likelihood, offset + centre, spread, arguments)
+    return VariationalLayer(expected - divergence, basis, mean, covariance)
+
+
+class _Point(NamedTuple):
+    """One state of the search. Point i's factor is exp(shiftᵀg − gᵀ precision g/2), g = Jε."""
+
+    bound: Tensor
+    shift: Tensor
+    precision: Tensor
+    next_shift: Tensor
+    next_precision: Tensor
+    mean: Tensor
+    covariance: Tensor
+    divergence: Tensor
+
+
+def _search(
+    log_likelihood: LogLikelihood, design: Tensor, offset: Tensor, *arguments: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each problem has its own step length and its own end, so none depends on its neighbours."""
+
+    def at(shift: Tensor, precision: Tensor) -> _Point:
+        mean, covariance, divergence = _gaussian(design, shift, precision)
+        centre, spread = (each.requires_grad_() for each in _marginals(design, mean, covariance))
+        expected = _expected(log_likelihood, offset + centre, spread, arguments)
+        slope, curve = torch.autograd.grad(expected.sum(), (centre, spread))
+        wanted = -(curve + curve.mT)
+        pull = slope + (wanted @ centre.detach()[..., None])[..., 0]
+        bound = (expected.detach() - divergence).nan_to_num(-torch.inf, neginf=-torch.inf)
+        return _Point(bound, shift, precision, pull, wanted, mean, covariance, divergence)
+
+    # The start is narrow: under a wide prior, the expectation of exp(f) may overflow.
+    unit = torch.eye(offset.shape[-1]).to(offset).expand(*offset.shape, -1)
+    best = at(torch.zeros_like(offset), unit * (design.square().sum(-1).mT[..., None] > 100) / 100)
+    length = torch.full_like(best.bound, _LONGEST_STEP)
+    active = torch.ones_like(length, dtype=torch.bool)
+    for _ in range(_MOST_STEPS):
+        trial = at(
+            best.shift.lerp(best.next_shift, _like(length, best.shift)),
+            best.precision.lerp(best.next_precision, _like(length, best.precision)),
+        )
+        gain = trial.bound - best.bound
+        better = active & (gain > 0)
+        best = _Point(*(a.where(_like(better, a), b) for a, b in zip(trial, best, strict=True)))
+        active &= ~(gain.abs() < _TOLERANCE * length) & (length > 1e-9)
+        length = torch.where(better, 2 * length, length / 3).clamp(max=_LONGEST_STEP)
+        if not active.any():
+            break
+    return best.mean, best.covariance, best.divergence
+
+
+def _like(values: Tensor, other: Tensor) -> Tensor:
+    return values.view(*values.shape, *[1] * (other.dim() - values.dim()))
+
+
+def _gaussian(design: Tensor, shift: Tensor, precision: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The prior times the factors: mean, covariance and KL from the prior, ∞ if it is improper."""
+    weighted = design[..., :, None, :, :] * precision.movedim(-3, -1)[..., None]
+    blocks = weighted.mT @ design[..., None, :, :, :]
+    matrix = blocks.transpose(-3, -2).flatten(-4, -3).flatten(-2)
+    unit = torch.eye(matrix.shape[-1]).to(matrix)
+    root, failed = torch.linalg.cholesky_ex(matrix + unit)
+    root = root.where(_like(failed == 0, root), unit)
+    covariance = torch.cholesky_inverse(root)
+    mean = (covariance @ (shift.mT[..., None, :] @ design).flatten(-3)[..., None])[..., 0]
+    variances, pivots = (each.diagonal(dim1=-2, dim2=-1) for each in (covariance, root))
+    divergence = ((variances + mean.square() - 1) / 2 + pivots.log()).sum(-1)
+    return mean, covariance, divergence.where(failed == 0, torch.inf)
+
+
+def _marginals(design: Tensor, mean: Tensor, covariance: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean, (..., m, C), and the covariance, (..., m, C, C), of Jε at each point."""
+    shape = design.shape[-3], design.shape[-1]
+    centre = (design @ mean.unflatten(-1, shape)[..., None])[..., 0].mT
+    rows = (design @ covariance.unflatten(-2, shape)).unflatten(-1, shape).movedim(-2, -3)
+    return centre, (rows * design[..., None, :, :, :]).sum(-1).movedim(-1, -3)
+
+
+def _expected(
+    log_likelihood: LogLikelihood, centre: Tensor, spread: Tensor, arguments: tuple[Tensor, ...]
+) -> Tensor:
+    nodes, weights = (each.to(centre) for each in _quadrature(centre.shape[-1]))
+    unit = torch.eye(centre.shape[-1]).to(centre)
+    root = torch.linalg.cholesky_ex(spread * (1 + _JITTER * unit) + _JITTER * unit).L
+    outputs = centre[..., None, :, :] + (root @ nodes.T).movedim(-1, -3)
+    return log_likelihood(outputs, *arguments) @ weights
+
+
+@cache
+def _quadrature(size: int) -> tuple[Tensor, Tensor]:
+    """Nodes and weights for a standard normal: Gauss-Hermite, or Sobol with two exact moments."""
+    if size == 1:
+        nodes, weights = np.polynomial.hermite_e.hermegauss(32)
+        return torch.from_numpy(nodes[:, None]), torch.from_numpy(weights / weights.sum())
+    from scipy.stats import qmc
+
+    half = qmc.MultivariateNormalQMC(np.zeros(size), seed=0).random(max(32, 4 << size.bit_length()))
+    half = half @ np.linalg.inv(np.linalg.cholesky(half.T @ half / len(half))).T
+    nodes = np.concatenate([half, -half])
+    return torch.from_numpy(nodes), torch.from_numpy(np.full(len(nodes), 1 / len(nodes)))
