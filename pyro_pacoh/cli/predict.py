@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
 
     from ..posterior.storage import load
     from ..tasks.files.writing import to_text, write_table
-    from ..tasks.names import fold, listing, matches
+    from ..tasks.names import counted, fold, listing, matches
     from .tables import read_episodes
 
     check_output(args.out, args.prior, args.table)
@@ -63,8 +63,9 @@ def run(args: argparse.Namespace) -> None:
         write_table(output, args.out, table.sep, table.decimal)
     alone = int((context.sizes[asking] == 0).sum())
     print(
-        f"Predicted {len(results):,} rows of {len(asking):,} tasks from {len(context.x):,} context "
-        f"rows{f'; {alone:,} of the tasks had none' if alone else ''}."
+        f"Predicted {counted(len(results), 'row')} of {counted(len(asking), 'task')} from "
+        f"{counted(len(context.x), 'context row')}"
+        f"{f'; {alone:,} of the tasks had none' if alone else ''}."
         + (f" Saved to {args.out}." if args.out else ""),
         file=sys.stdout if args.out else sys.stderr,
     )

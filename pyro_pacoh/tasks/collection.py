@@ -17,7 +17,7 @@ from .batch import Batch
 from .building import check_roles, fields_from_arrays, fields_from_frame
 from .columns import Column, decode_columns, is_anonymous
 from .files import ReadOptions, read_table
-from .names import Names, as_list, find, listing, plain, show
+from .names import Names, as_list, counted, find, listing, plain, show
 from .schema import Schema, encode
 from .splitting import generator, held_out, in_context, ragged_arange
 
@@ -282,7 +282,7 @@ class Tasks(Sequence[Task]):
         low, high = (self.sizes.min(), self.sizes.max()) if len(self) else (0, 0)
         points = f"{low:,}" if low == high else f"{low:,} to {high:,}"
         parts = [
-            f"{len(self):,} task{'s' * (len(self) != 1)} of {points} point{'s' * int(high != 1)}",
+            f"{counted(len(self), 'task')} of {points} point{'s' * int(high != 1)}",
             f"x: {schema.image_shape or listing(schema.x_columns, 6)}",
             f"y: {listing(schema.y_columns, 6)}",
         ]

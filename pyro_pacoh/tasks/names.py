@@ -80,6 +80,11 @@ def show(value: Any) -> str:
     return text if len(text) <= 60 else text[:57] + "..."
 
 
+def counted(count: int, noun: str) -> str:
+    """Such as "1 task" or "1,200 tasks"."""
+    return f"{count:,} {noun}{'s' * int(count != 1)}"
+
+
 def listing(values: Iterable[Any], limit: int = 12) -> str:
     """The first few values, quoted."""
     values = list(values)

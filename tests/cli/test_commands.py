@@ -137,6 +137,25 @@ def test_predict_without_the_target_column_says_so(run, frame):
     assert pd.read_parquet("out.parquet")["day"].tolist() == frame["day"].tolist()
 
 
+def test_a_short_row_is_predicted_with_a_warning(run):
+    Path("new.csv").write_text("id,arm,day,dose,y\n7,u,2024-01-01,1\n")
+    printed = run("predict given.pacoh new.csv")
+    assert printed.err.startswith("warning: Line 2 has only 4 cells")
+    assert "1 row of 1 task" in printed.err
+
+
+@pytest.mark.parametrize("classes", [("no", "yes"), (False, True)])
+def test_predict_classes(run, frame, classes):
+    frame = frame.assign(y=[classes[int(dose > 1.5)] for dose in frame["dose"]])
+    frame.to_csv("train.csv", index=False)
+    frame[:4].assign(y=[*frame["y"][:3], None]).to_excel("new.xlsx", index=False)
+    run(f"{FIT} --steps 2 --method map")
+    out = pd.read_csv(io.StringIO(run("predict prior.pacoh new.xlsx").out))
+    expected = pacoh.load("prior.pacoh").adapt(frame[:3]).predict(frame[3:4])
+    np.testing.assert_allclose(out[[f"p({c})" for c in classes]], expected.probabilities)
+    assert out["label"].tolist() == expected.labels.tolist()
+
+
 def test_evaluate_gives_the_scores_of_the_library(run, frame, posterior):
     part = frame[12:]  # has one arm only
     part.to_csv("test.csv", index=False)

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -175,3 +177,10 @@ def test_shapes_of_arrays():
 def test_bad_arrays_are_refused(pairs, options, message):
     with pytest.raises(InputError, match=message):
         Tasks.from_arrays(pairs, **options)
+
+
+def test_the_example_in_the_manual():
+    manual = Path(__file__).parents[2] / "docs" / "data.md"
+    names = {}
+    exec(manual.read_text("utf-8").split("```python")[1].split("```")[0], names)
+    assert names["context"].x.item() < names["query"].x.item()

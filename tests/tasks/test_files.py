@@ -173,6 +173,7 @@ def test_what_is_ambiguous_or_damaged_is_refused(read, content, message):
         (CLEAN + CLEAN, {}, "repeats of the header", 8),
         (CLEAN + "b,,1\n", {"drop_missing": True}, "1 of 5 rows", 4),
         (CLEAN, {"drop_missing": True, "missing": [1200]}, "1 of 4 rows", 3),
+        (CLEAN + "b,1,-9.00\n", {"drop_missing": True, "missing": ["-9"]}, "1 of 5 rows", 4),
         (CLEAN + "müller,1,1\n", {}, "'Müller' and 'müller'", 5),
         ("id,x,y\n3,1,2\n3.0,1,2\n", {}, "'3' and '3.0'", 2),
         ("id,x,y,z\na,1,2,3\na,2,3\n", {}, "Line 3 has only 3 cells", 2),

@@ -35,9 +35,9 @@ class Cells:
         if raw.dtype == object:
             raw = raw.map(_text_unless_number).astype(object)
         self._codes, distinct = pd.factorize(raw)
-        declared = {str(value) for value in missing}
         cells = [_bare(cell) if isinstance(cell, str) else cell for cell in distinct.tolist()]
-        self._cells = ["" if _text(c) in declared else c for c in cells] if declared else cells
+        declared = set(map(_mark, missing))
+        self._cells = ["" if declared and _mark(c) in declared else c for c in cells]
 
     @cached_property
     def _present(self) -> list[int]:
@@ -229,6 +229,11 @@ def disguised_kind(texts: Sequence[str]) -> tuple[str, str]:
 
 def _bare(text: str) -> str:
     return text.strip().strip("\u200b\u200e\u200f")  # spaces, and marks that have no width
+
+
+def _mark(cell: Any) -> str:
+    """So that missing=[-999] also finds -999.0 and -999,00."""
+    return re.sub(r"(?<=\d)[.,]0+$", "", _text(cell))
 
 
 def _text(cell: Any) -> str:

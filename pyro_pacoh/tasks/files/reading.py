@@ -129,8 +129,9 @@ def _read(
         cells = _without_repeated_headers(cells, list(used.values()))
     if not len(cells):
         raise InputError("There are no rows below the header. Give one row a point.")
-    # A short row that reaches into a used column shows up there as a missing value.
-    if shifted := [(line, count) for line, count in short if count > max(used.values())]:
+    # A short row that reaches into a required column shows up there as a missing value.
+    last = max(used[name] for name in required)
+    if shifted := [(line, count) for line, count in short if count > last]:
         warn(
             f"Line {shifted[0][0]} has only {shifted[0][1]} cells ({len(shifted):,} such lines in "
             "all). They are taken for the first columns: check that none is left out before them."
