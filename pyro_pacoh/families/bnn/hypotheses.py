@@ -109,6 +109,12 @@ class NetworkHypotheses(Hypotheses):
         terms = self.log_likelihood(outputs, values, batch.y)
         return log_prior, terms.where(batch.mask[:, None], 0).sum(-1)
 
+    def differentiable_scorer(
+        self, phi: Sites, batch: Batch
+    ) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+        features = self.features(phi, batch)
+        return lambda z: self.score_from(phi, z, batch, features)
+
     def scorer(self, phis: Sites, batch: Batch) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
         with torch.no_grad():
             features = over_rows(lambda phi: self.features(phi, batch), phis, vectorize=False)
