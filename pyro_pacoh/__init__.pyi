@@ -1,9 +1,13 @@
+from . import baselines as baselines
 from . import bounds as bounds
 from . import datasets as datasets
 from . import plots as plots
+from .baselines.fpacoh import FPACOH as FPACOH
 from .diagnostics.checks.findings import Diagnosis as Diagnosis
 from .diagnostics.metrics import Scores as Scores
+from .diagnostics.report import report as report
 from .diagnostics.selection.comparison import compare as compare
+from .diagnostics.selection.tuning import tune as tune
 from .diagnostics.selection.validation import cross_validate as cross_validate
 from .errors import FitError as FitError
 from .errors import FormatError as FormatError
@@ -22,6 +26,8 @@ from .families.estimators import Blocks as Blocks
 from .families.estimators import Variational as Variational
 from .families.gp import GP as GP
 from .families.linear import Linear as Linear
+from .families.text import TextClassifier as TextClassifier
+from .families.text import TextEncoder as TextEncoder
 from .fitting import fit as fit
 from .inference.autoguide import AutoVI as AutoVI
 from .inference.infer import infer as infer

@@ -70,7 +70,7 @@ def _locate(folder: Folder, stem: str, source: str) -> Path:
 
 def _table(path: Path, names: Mapping[str, str]) -> pd.DataFrame:
     try:
-        table = pd.read_json(path, lines=True, dtype=False, convert_dates=False)
+        table = pd.read_json(path, lines=True, dtype=False)
     except (ValueError, OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path} is not JSON lines ({error}). Save it again.") from None
     table = table.dropna(axis="columns", how="all")

@@ -1,0 +1,164 @@
+"""A Hugging Face encoder, cut into lower layers that are frozen and upper layers that adapt."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ...errors import InputError, ModelError
+from ...runtime.isolation import isolated
+from ...settings import check_count
+
+_TEXTS_AT_ONCE = 32
+
+
+class TextEncoder:
+    """Turns texts into the inputs of a `TextClassifier`. It needs the extra `text`.
+
+    The frozen layers run once, in `features`. A text is then the mean of its tokens' states; the
+    two texts of a pair count equally, so a short mention is not lost in its sentence.
+
+    Args:
+        model: a name on the Hugging Face Hub, a folder, or a loaded BERT-like model.
+        tokenizer: a loaded tokenizer, needed only with a loaded model.
+        frozen: how many layers, from the bottom, are frozen; by default all. The others adapt.
+        max_tokens: longer texts are cut.
+
+    Attributes:
+        upper: the layers above the frozen ones, with the pooling.
+    """
+
+    def __init__(
+        self,
+        model: Any = "sentence-transformers/all-MiniLM-L6-v2",
+        tokenizer: Any = None,
+        *,
+        frozen: int | None = None,
+        max_tokens: int = 128,
+    ) -> None:
+        check_count("max_tokens", max_tokens, least=8)
+        with isolated(0):
+            self._lower, self._tokenizer = _loaded(model, tokenizer)
+        config = self._lower.config
+        self.name, self.width = config.name_or_path or config.model_type, config.hidden_size
+        self.max_tokens = min(max_tokens, getattr(config, "max_position_embeddings", max_tokens))
+        self.frozen = config.num_hidden_layers if frozen is None else frozen
+        check_count("frozen", self.frozen, least=0)
+        if self.frozen > config.num_hidden_layers:
+            raise InputError(
+                f"{self.name} has {config.num_hidden_layers} layers, so frozen cannot be {frozen}."
+            )
+        self.upper = UpperLayers([])
+        if self.frozen < config.num_hidden_layers:
+            self._cut()
+
+    def features(self, texts: Iterable[str], pairs: Iterable[str] | None = None) -> np.ndarray:
+        """What the frozen layers make of each text, or of each text followed by its pair.
+
+        If all layers are frozen the shape is (texts, width). Otherwise it is (texts, max_tokens,
+        width + 1): each token's state and, last, its weight in the mean, which is 0 for padding.
+        """
+        columns = [_texts(texts, "texts")] + ([] if pairs is None else [_texts(pairs, "pairs")])
+        if len(columns[0]) != len(columns[-1]):
+            raise InputError(
+                f"There are {len(columns[-1])} pairs for {len(columns[0])} texts. Give one each."
+            )
+        rows = list(zip(*columns, strict=True))
+        # Each distinct text runs once, beside others of like length so that little is padding.
+        distinct = sorted(dict.fromkeys(rows), key=lambda row: sum(map(len, row)))
+        shape = (self.max_tokens, self.width + 1) if self.upper.layers else (self.width,)
+        found = torch.zeros(len(distinct), *shape)
+        for start in range(0, len(distinct), _TEXTS_AT_ONCE):
+            states = self._states(*zip(*distinct[start : start + _TEXTS_AT_ONCE], strict=True))
+            states = states if self.upper.layers else self.upper(states)
+            found[start : start + len(states), : states.shape[1]] = states
+        places = {row: place for place, row in enumerate(distinct)}
+        return found[[places[row] for row in rows]].numpy()
+
+    def _states(self, *columns: Iterable[str]) -> Tensor:
+        tokens = self._tokenizer(
+            *map(list, columns),
+            padding=True,
+            truncation=True,
+            max_length=self.max_tokens,
+            return_tensors="pt",
+        )
+        real = tokens["attention_mask"]
+        segments = nn.functional.one_hot(tokens.get("token_type_ids", 0 * real)) * real[..., None]
+        weights = (segments / segments.sum(1, keepdim=True).clamp(min=1)).sum(-1, keepdim=True)
+        with torch.no_grad():
+            states = self._lower(**tokens.to(self._lower.device)).last_hidden_state.cpu()
+        return torch.cat([states, weights / weights.sum(1, keepdim=True)], -1)
+
+    def _cut(self) -> None:
+        """Move the upper layers out of the model, and check that the two parts make the whole."""
+        trial = ["a", "a longer text"]
+        whole = self.upper(self._states(trial))
+        depth = self._lower.config.num_hidden_layers
+        stacks = (module for module in self._lower.modules() if isinstance(module, nn.ModuleList))
+        try:
+            stack = next(stack for stack in stacks if len(stack) == depth)
+            self.upper = UpperLayers(stack[self.frozen :]).cpu()
+            del stack[self.frozen :]
+            torch.testing.assert_close(self.upper(self._states(trial)), whole, atol=1e-4, rtol=1e-3)
+        except (StopIteration, AssertionError, TypeError, IndexError, RuntimeError) as error:
+            raise ModelError(
+                f"The layers of {self.name} cannot be run apart from the rest. Leave out frozen=, "
+                "or use a BERT, RoBERTa or DistilBERT model."
+            ) from error
+
+    def __repr__(self) -> str:
+        return f"TextEncoder({self.name!r}, frozen={self.frozen}, max_tokens={self.max_tokens})"
+
+
+class UpperLayers(nn.Module):
+    """Maps tokens' states and weights, (texts, tokens, width + 1), to (texts, width)."""
+
+    def __init__(self, layers: Iterable[nn.Module]) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(layers)
+
+    def forward(self, x: Tensor) -> Tensor:
+        states, weights = x[..., :-1], x[..., -1]
+        hidden = (weights == 0).to(x)[:, None, None, :] * torch.finfo(x.dtype).min
+        for layer in self.layers:
+            output = layer(states, hidden)
+            states = output[0] if isinstance(output, tuple) else output
+        return (weights[..., None] * states).sum(-2)
+
+
+def _loaded(model: Any, tokenizer: Any) -> tuple[Any, Any]:
+    """Our own copy of the model, without dropout, and its tokenizer."""
+    try:
+        from transformers import AutoModel, AutoTokenizer
+    except ImportError:
+        raise ModelError('Text needs transformers: pip install "pyro-pacoh[text]".') from None
+    if isinstance(model, nn.Module):
+        if tokenizer is None:
+            raise InputError("A loaded model needs its tokenizer: TextEncoder(model, tokenizer).")
+        model = copy.deepcopy(model)
+    else:
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(model) if tokenizer is None else tokenizer
+            model = AutoModel.from_pretrained(model)
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"The encoder {model!r} could not be loaded. Check its name and the connection, "
+                f"or name a folder that holds it. transformers said: {error}"
+            ) from None
+    model = model.base_model
+    model.set_attn_implementation("eager")  # the fused kernels have no second derivative
+    return model.float().eval().requires_grad_(False), tokenizer
+
+
+def _texts(values: Iterable[str], what: str) -> list[str]:
+    if isinstance(values, str):
+        raise InputError(f"{what} must be a list of texts. Put a single one in brackets.")
+    texts = list(values)
+    for row, text in enumerate(texts):
+        if not isinstance(text, str):
+            raise InputError(f"{what} has {text!r} at row {row}, not a text. Leave that row out.")
+    return list(map(str, texts))
