@@ -16,8 +16,8 @@ fit = partial(pacoh.fit, seed=0, progress=False)
 TASKS = conjugate.tasks([3, 4, 5, 6, 7, 8])
 MODELS = pytest.mark.parametrize(
     "make",
-    [conjugate.model, lambda: pacoh.Linear(), lambda: pacoh.GP()],
-    ids=["user", "linear", "gp"],
+    [conjugate.model, pacoh.Linear, pacoh.GP, pacoh.BNN],
+    ids=["user", "linear", "gp", "bnn"],
 )
 
 

@@ -13,8 +13,6 @@ import sys
 from ..errors import InputError, warn
 from .arguments import add_level, add_prior_and_table, check_output, path
 
-_TASKS_AT_ONCE = 2000
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_prior_and_table(parser, "the new tasks")
@@ -46,12 +44,7 @@ def run(args: argparse.Namespace) -> None:
         warn(f"There is no column {listing(absent)}, so the predictions use the prior alone.")
 
     asking = np.flatnonzero(query.sizes)
-    parts = []
-    for chosen in np.split(asking, range(_TASKS_AT_ONCE, len(asking), _TASKS_AT_ONCE)):
-        points = query[chosen]
-        prediction = posterior.adapt_many(context[chosen]).predict(points)
-        parts.append(prediction.to_frame(args.level).set_axis(points.rows))
-    results = pd.concat(parts).sort_index()
+    results = posterior.predict_table(context, query, level=args.level)
     while set(map(fold, results.columns)) & set(map(fold, table.cells.columns)):
         results = results.add_prefix("predicted_")
     cells = table.cells.reset_index(drop=True)

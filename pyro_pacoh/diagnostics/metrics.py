@@ -1,8 +1,9 @@
 """Scores of predictions on held-out points."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,6 +12,7 @@ from tqdm.auto import tqdm
 
 from ..errors import InputError
 from ..model.adaptation import Adaptation
+from ..posterior.bulk import chunks, over_chunks
 from ..posterior.prediction import Prediction
 from ..tasks import Episodes, Tasks
 
@@ -19,7 +21,6 @@ if TYPE_CHECKING:
 
 LEVELS = np.linspace(0.05, 0.95, 20)
 _CONFIDENCE_BINS = 20
-_TASKS_AT_ONCE = 2000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -105,20 +106,8 @@ def predictions(
     progress: bool = False,
 ) -> Iterator[tuple[Prediction, Tasks]]:
     """Predictions with their queries, some tasks at a time. Tasks with no query are left out."""
-    context, query = map(posterior.conformed, episodes)
-    if len(context) != len(query):
-        raise InputError(
-            f"There are {len(context)} contexts for {len(query)} queries. Give one each."
-        )
-    scored = np.flatnonzero(query.sizes)
-    if not len(scored):
-        raise InputError("No task has a point left to predict. Choose a smaller context_size.")
-    with tqdm(desc="scoring", total=len(scored), unit="task", disable=not progress) as bar:
-        for start in range(0, len(scored), _TASKS_AT_ONCE):
-            part = scored[start : start + _TASKS_AT_ONCE]
-            adapted = posterior.adapt_many(context[part], method=adaptation, seed=seed)
-            yield adapted.predict(query[part]), query[part]
-            bar.update(len(part))
+    for context, query in tqdm(chunks(posterior, episodes), "scoring", disable=not progress):
+        yield posterior.adapt_many(context, method=adaptation, seed=seed).predict(query), query
 
 
 def evaluate(
@@ -127,20 +116,32 @@ def evaluate(
     level: float,
     adaptation: Adaptation,
     seed: int | None,
+    executor: Executor | None,
     progress: bool,
 ) -> Scores:
     """See `HyperPosterior.evaluate`."""
     check_level(level)
-    stream = np.random.default_rng(seed)
-    parts = []
-    for prediction, query in predictions(posterior, episodes, adaptation, seed, progress):
-        if prediction.kind == "classes":
-            columns, gap = _classification(prediction, query)
-        else:
-            columns, gap = _regression(prediction, query, level, stream)
-        table = pd.DataFrame(columns, pd.Index(query.labels, name="task"))
-        parts.append(Scores(table, query.sizes, query.sizes @ gap))
-    return joined(parts)
+    score = partial(_scores, level=level, adaptation=adaptation, seed=seed)
+    return joined(
+        over_chunks(score, posterior, episodes, executor, "scoring" if progress else None)
+    )
+
+
+def _scores(
+    posterior: "HyperPosterior",
+    episodes: Episodes,
+    level: float,
+    adaptation: Adaptation,
+    seed: int | None,
+) -> Scores:
+    context, query = episodes
+    prediction = posterior.adapt_many(context, method=adaptation, seed=seed).predict(query)
+    if prediction.kind == "classes":
+        columns, gap = _classification(prediction, query)
+    else:
+        columns, gap = _regression(prediction, query, level, np.random.default_rng(seed))
+    table = pd.DataFrame(columns, pd.Index(query.labels, name="task"))
+    return Scores(table, query.sizes, query.sizes @ gap)
 
 
 def joined(parts: Sequence[Scores]) -> Scores:

@@ -6,9 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..errors import InputError
 from ..settings import check_choice, check_count
 from .method import Ascent, GradientMethod
 from .target import Target
+
+_MOST_KERNEL_ENTRIES = 200_000_000
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,13 @@ class SVGD(GradientMethod):
         check_choice("kernel", self.kernel, ("rbf", "imq"))
 
     def start(self, target: Target) -> Tensor:
+        coordinates = target.centre.numel() if self.per_coordinate else 1
+        if self.particles**2 * coordinates > _MOST_KERNEL_ENTRIES:
+            raise InputError(
+                f"The kernels between {self.particles:,} particles would have "
+                f"{self.particles**2 * coordinates:,} entries; the limit is "
+                f"{_MOST_KERNEL_ENTRIES:,}. Use fewer particles, or per_coordinate=False."
+            )
         return target.start(self.particles)
 
     def ascent(self, target: Target) -> Ascent:

@@ -12,13 +12,15 @@ from pyro.poutine.util import site_is_factor, site_is_subsample
 from torch import Tensor
 from torch.distributions import biject_to, constraints
 
-from ..errors import ModelError
+from ..errors import InputError, ModelError
 from ..runtime.modules import realised
 from ..runtime.tracing import Run, RunGiven, RunTypical, Sites
 from ..tasks import Scaling, Tasks
 from .base import Model
 from .checks import blaming, check_arguments, check_model, check_support
 from .data import DataSpec
+
+_MOST_POINTS = 100_000
 
 
 class MetaModel(Model):
@@ -112,6 +114,11 @@ class MetaModel(Model):
         return check_model(self, tasks, list(self._parameters))
 
     def check_targets(self, tasks: Tasks) -> None:
+        if tasks.sizes.max(initial=0) > _MOST_POINTS:
+            raise InputError(
+                f"A task of {tasks.sizes.max():,} points is too large: each is held once for every "
+                f"hypothesis, so the limit is {_MOST_POINTS:,}. Take a subset with split_points."
+            )
         if "support" in self.data.facts:
             check_support(self.data.facts["support"], tasks)
 

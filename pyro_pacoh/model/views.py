@@ -25,6 +25,14 @@ if TYPE_CHECKING:
     from .base import Model
 
 
+@dataclass(frozen=True)
+class Shard:
+    """One of `count` processes that share the tasks of each batch."""
+
+    rank: int
+    count: int
+
+
 @dataclass(frozen=True, eq=False)
 class MetaTarget:
     """The hyper-posterior as a Pyro model: the hyper-prior, and a weighted factor for each task.
@@ -32,6 +40,7 @@ class MetaTarget:
     Attributes:
         batch_size: tasks drawn at each call, or None for all. The plate scales them up to n.
         fixed_noise: give the objective the same random numbers at each call.
+        shard: work out only this share of the tasks. The mean over the shards is the whole.
     """
 
     model: "Model"
@@ -40,6 +49,7 @@ class MetaTarget:
     temperatures: Temperatures
     batch_size: int | None = None
     fixed_noise: bool = False
+    shard: Shard | None = None
 
     def __post_init__(self) -> None:
         if self.batch_size is not None:
@@ -49,18 +59,20 @@ class MetaTarget:
         """Run the model, on the tasks at `indices` if they are given."""
         phi = self.model.hyper_prior()
         if indices is not None:
-            positions, batches = self._grouped(np.asarray(indices))
+            positions, batches, scale = self._grouped(np.asarray(indices))
         elif self.batch_size is None or self.batch_size >= len(self.tasks):
-            positions, batches = self._all_tasks
+            positions, batches, scale = self._all_tasks
         else:
-            positions, batches = self._grouped(self._subsample(self.batch_size))
+            positions, batches, scale = self._grouped(self._subsample(self.batch_size))
         # Outside the plate, so that the plates of the user's likelihood get their usual axes.
         with pyro.poutine.block(), validation(False), self._noise():
             cast = {name: value.to(**self.model.data.like) for name, value in phi.items()}
-            factors = torch.cat([self._factors(cast, batch) for batch in batches])
+            groups = positions.split([len(batch.x) for batch in batches])
+            phis = (self.model.for_tasks(cast, group) for group in groups)
+            factors = torch.cat(list(map(self._factors, phis, batches)))
         subsample = positions if len(positions) < len(self.tasks) else None
         with pyro.plate("tasks", len(self.tasks), subsample=subsample):
-            pyro.factor("evidence", factors)
+            pyro.factor("evidence", factors if self.shard is None else scale * factors)
         return phi
 
     def _factors(self, phi: Sites, batch: Batch) -> Tensor:
@@ -68,7 +80,11 @@ class MetaTarget:
         return self.temperatures.weights(batch.sizes) * values
 
     def _noise(self) -> Any:
-        return seeded(0) if self.fixed_noise else nullcontext()
+        if self.fixed_noise:
+            return seeded(0)
+        if self.shard:  # shards use up unlike amounts of the stream, and must stay in step
+            return seeded(int(torch.randint(2**31, ())) + self.shard.rank)
+        return nullcontext()
 
     def _subsample(self, count: int) -> np.ndarray:
         """Pyro's plate would shuffle all n indices; this takes time in proportion to the batch."""
@@ -76,13 +92,17 @@ class MetaTarget:
         return np.array(stream.sample(range(len(self.tasks)), count))
 
     @cached_property
-    def _all_tasks(self) -> tuple[Tensor, list[Batch]]:
+    def _all_tasks(self) -> tuple[Tensor, list[Batch], float]:
         return self._grouped(np.arange(len(self.tasks)))
 
-    def _grouped(self, indices: np.ndarray) -> tuple[Tensor, list[Batch]]:
-        groups = group_by_size(self.tasks.sizes[indices], pad=self.model.hypotheses.can_pad)
-        batches = [self.model.data.batch(self.tasks, indices[group]) for group in groups]
-        return torch.from_numpy(indices[np.concatenate(groups)]), batches
+    def _grouped(self, indices: np.ndarray) -> tuple[Tensor, list[Batch], float]:
+        """The positions and batches of our share of `indices`, and that share over an even one."""
+        shard = self.shard or Shard(0, 1)
+        own = indices[shard.rank :: shard.count]
+        groups = group_by_size(self.tasks.sizes[own], pad=self.model.hypotheses.can_pad)
+        batches = [self.model.data.batch(self.tasks, own[group]) for group in groups]
+        scale = len(own) * shard.count / len(indices)
+        return torch.from_numpy(own[np.concatenate(groups)]), batches, scale
 
 
 def gibbs_model(

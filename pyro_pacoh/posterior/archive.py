@@ -24,8 +24,7 @@ def write(path: Path, manifest: Mapping[str, Any], arrays: Mapping[str, np.ndarr
     """Write beside `path` and then rename, so that a failure leaves an earlier file whole."""
     header = {"format": FORMAT, "version": VERSION, "arrays": list(arrays)}
     text = json.dumps({**header, **manifest}, indent=1, allow_nan=False)
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"The folder {str(path.parent)!r} does not exist. Create it first.")
+    check_folder(path)
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     try:
         with draft.open("wb") as file:
@@ -39,6 +38,12 @@ def write(path: Path, manifest: Mapping[str, Any], arrays: Mapping[str, np.ndarr
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def check_folder(path: Path) -> None:
+    """Refuse a file that could not be written."""
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"The folder {str(path.parent)!r} does not exist. Create it first.")
 
 
 def read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

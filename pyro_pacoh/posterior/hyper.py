@@ -25,6 +25,7 @@ from ..runtime.isolation import isolated
 from ..runtime.tracing import PyroModel, Sites
 from ..settings import check_choice, check_count
 from ..tasks import Episodes, Tasks, group_by_size
+from .bulk import predict_table
 from .summary import describe, summarise
 from .task import POINTS_AT_ONCE, TaskPosterior, TaskPosteriors
 
@@ -108,6 +109,24 @@ class HyperPosterior:
         contexts = self.conformed(contexts)
         return TaskPosteriors.of(self, contexts, self._adaptation(method), weighted, seed)
 
+    def predict_table(
+        self,
+        contexts: Tasks,
+        queries: Tasks,
+        *,
+        level: float = 0.9,
+        method: AdaptationLike = None,
+        seed: int | None = 0,
+        executor: Executor | None = None,
+        progress: bool = False,
+    ) -> pd.DataFrame:
+        """`Prediction.to_frame` for any number of tasks, in bounded memory.
+
+        The rows are in the order of the queries' source table, and indexed by `queries.rows`.
+        """
+        episodes, adaptation = Episodes(contexts, queries), self._adaptation(method)
+        return predict_table(self, episodes, level, adaptation, seed, executor, progress)
+
     def evaluate(
         self,
         tasks: Tasks | Episodes,
@@ -117,6 +136,7 @@ class HyperPosterior:
         level: float = 0.9,
         method: AdaptationLike = None,
         seed: int | None = 0,
+        executor: Executor | None = None,
         progress: bool = False,
     ) -> "Scores":
         """Adapt to some points of each task, and score the predictions of the others.
@@ -128,7 +148,7 @@ class HyperPosterior:
         from ..diagnostics.metrics import as_episodes, evaluate
 
         episodes = as_episodes(tasks, context_size, by, seed)
-        return evaluate(self, episodes, level, self._adaptation(method), seed, progress)
+        return evaluate(self, episodes, level, self._adaptation(method), seed, executor, progress)
 
     def evidence(
         self,
@@ -340,12 +360,12 @@ class HyperPosterior:
     def resume(self, tasks: Tasks | None = None, **options: Any) -> "HyperPosterior":
         """Take the remaining steps of the schedule. A loaded posterior needs its tasks again.
 
-        The options are those of `fit` that watch a run: `progress`, `stop_after`, `validation`,
-        `patience` and `checkpoint`.
+        The options are those of `fit` that steer a run: `progress`, `stop_after`, `validation`,
+        `patience`, `checkpoint`, `executor` and `distributed`.
         """
-        from ..fitting import resume
+        from ..fitting import Options, resume
 
-        return resume(self, tasks, **options)
+        return resume(self, tasks, Options(**options))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the prior to a file that `load` opens. An earlier file is replaced only whole."""

@@ -1,6 +1,5 @@
 """The arithmetic of a weighted mixture, for one padded batch of points in the model's units."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -8,6 +7,8 @@ from typing import Any
 import numpy as np
 import pyro.distributions as dist
 import torch
+from scipy.optimize.elementwise import find_root
+from scipy.special import ndtri
 from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Distribution
 
@@ -93,20 +94,38 @@ class Piece:
         return (joint + self.log_weights[..., None]).logsumexp(0)
 
     def quantile(self, level: float) -> Tensor:
-        """Bracket the quantile by doubling, then bisect to the precision of the numbers."""
+        """Bracket the quantile by doubling, then let SciPy close in on it."""
         centre = self.mean.nan_to_num(0.0, 0.0, 0.0)
-        reach = 2 * torch.add(*self.variances).sqrt().nan_to_num(1.0, 1.0).clamp(min=1e-12)
+        spread = torch.add(*self.variances).sqrt().nan_to_num(1.0, 1.0).clamp(min=1e-12)
+        reach = (abs(ndtri(level)) + 2) * spread
         for _ in range(_MOST_DOUBLINGS):
             holds = (self.cdf(centre - reach) < level) & (self.cdf(centre + reach) >= level)
             if holds.all():
                 break
             reach = torch.where(holds, reach, 2 * reach)
-        lower, upper = centre - reach, centre + reach
-        for _ in range(round(-0.65 * math.log2(torch.finfo(centre.dtype).eps)) + 8):
-            middle = (lower + upper) / 2
-            reached = self.cdf(middle) >= level
-            lower, upper = lower.where(reached, middle), middle.where(reached, upper)
-        return upper if self.kind == "continuous" else upper.floor()
+        is_continuous, precision = self.kind == "continuous", torch.finfo(centre.dtype).eps
+        shares = np.zeros(centre.numel())
+
+        def at(trial: np.ndarray) -> Tensor:
+            return centre + reach * torch.from_numpy(trial).to(centre).view_as(centre)
+
+        def excess(trial: np.ndarray, open_points: np.ndarray) -> np.ndarray:
+            shares[open_points] = trial
+            cdf = self.cdf(at(shares)).flatten().double().cpu().numpy()[open_points]
+            if is_continuous:  # on this scale the CDF is nearly straight, so few steps are needed
+                return ndtri(cdf.clip(1e-300, 1 - 1e-16)) - ndtri(level)
+            return np.where(cdf >= level, 1.0, -1.0)
+
+        found = find_root(
+            excess,
+            (shares - 1, shares + 1),
+            args=(np.arange(len(shares)),),
+            tolerances={
+                "xatol": precision if is_continuous else max(precision, 0.25 / reach.max().item()),
+                "fatol": precision**0.6,
+            },
+        )
+        return at(found.x) if is_continuous else at(np.maximum(*found.bracket)).floor()
 
     def sample(self, count: int) -> Tensor:
         """Joint draws, (count, B, Q, ...)."""

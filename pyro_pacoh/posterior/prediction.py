@@ -1,7 +1,7 @@
 """A predictive distribution at some points, in the data's units."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +16,8 @@ from ..runtime.isolation import isolated
 from ..settings import check_count
 from .piece import Piece
 
+_MOST_DRAWN = 200_000_000
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Prediction:
@@ -25,9 +27,10 @@ class Prediction:
     target columns. The points of several tasks lie end to end.
     """
 
-    _pieces: list[Piece]
+    _pieces: Sequence[Piece]
     _data: DataSpec
     _count: int
+    _whole_tasks: Sequence[Piece] | None = None  # for joint draws, if the pieces cut tasks apart
 
     def __len__(self) -> int:
         return self._count
@@ -79,8 +82,14 @@ class Prediction:
     def sample(self, count: int = 1, seed: int | None = None) -> np.ndarray:
         """Joint draws of shape (count, points): each uses one function for all of a task's rows."""
         check_count("count", count)
+        if count * len(self) > _MOST_DRAWN:
+            raise InputError(
+                f"{count:,} draws at {len(self):,} points are more than the limit of "
+                f"{_MOST_DRAWN:,} values. Draw fewer at a time, or use quantile."
+            )
+        joint = replace(self, _pieces=self._whole_tasks or self._pieces)
         shape = (count, *self._data.schema.y_shape)
-        drawn = self._gather(lambda piece: piece.sample(count).movedim(0, 2), shape, seed)
+        drawn = joint._gather(lambda piece: piece.sample(count).movedim(0, 2), shape, seed)
         return self._in_data_units(np.moveaxis(drawn, 1, 0))
 
     @cached_property
@@ -144,11 +153,12 @@ class Prediction:
     ) -> np.ndarray:
         """Collect each piece's (B, Q, ...) results by point. `shape` is that of no points."""
         with isolated(seed), torch.no_grad():
-            parts = [compute(piece)[piece.mask].double().cpu().numpy() for piece in self._pieces]
-        if not parts:
+            found = [(p.rows, compute(p)[p.mask].double().cpu().numpy()) for p in self._pieces]
+        if not found:
             return np.empty((0, *(self._data.schema.y_shape if shape is None else shape)))
-        result = np.empty((len(self), *parts[0].shape[1:]))
-        result[np.concatenate([piece.rows for piece in self._pieces])] = np.concatenate(parts)
+        result = np.empty((len(self), *found[0][1].shape[1:]))
+        for rows, values in found:
+            result[rows] = values
         if np.isnan(result).any():
             point = np.argwhere(np.isnan(result))[0, 0]
             raise ModelError(

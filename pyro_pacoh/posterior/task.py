@@ -18,7 +18,7 @@ from ..model.predictive import Adapted
 from ..runtime.isolation import isolated
 from ..runtime.tracing import PyroModel, Sites
 from ..settings import check_count
-from ..tasks import Tasks, group_by_size
+from ..tasks import Batch, Tasks, group_by_size
 from .piece import Piece, choose_components
 from .prediction import Prediction
 from .summary import summarise
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 # Points in one batched call. It bounds memory, since each is held once for every component.
 POINTS_AT_ONCE = 4096
+_POINTS_TO_KEEP = 50_000
 
 
 class Group(NamedTuple):
@@ -107,22 +108,60 @@ class TaskPosteriors(Sequence["TaskPosterior"]):
                 f"There are queries for {len(queries)} tasks, but {len(self)} tasks were adapted. "
                 "Give one set of inputs for each, in the same order; a set may be empty."
             )
-        with isolated(self.seed), torch.no_grad():
-            pieces = [piece for group in self._groups for piece in self._pieces(group, queries)]
-        return Prediction(pieces, data, len(queries.x))
+        whole = [part for group in self._groups for part in self._parts(group, queries)]
+        cut = whole
+        if self.posterior.model.hypotheses.can_pad:  # then no point depends on the others
+            cut = [chunk for part in whole for chunk in part.chunks()]
+        pieces: Sequence[Piece] = _MadeOnDemand(cut)
+        if len(queries.x) <= _POINTS_TO_KEEP:
+            with isolated(self.seed), torch.no_grad():
+                pieces = list(pieces)
+        joint = _MadeOnDemand(whole) if len(cut) > len(whole) else None
+        return Prediction(pieces, data, len(queries.x), joint)
 
-    def _pieces(self, group: Group, queries: Tasks) -> Iterator[Piece]:
+    def _parts(self, group: Group, queries: Tasks) -> Iterator["_Part"]:
         for rows in _groups(self.posterior, queries.sizes[group.positions]):
-            positions, adapted, log_weights = group.select(rows)
-            if not queries.sizes[positions].any():
-                continue
-            batch = self.posterior.model.data.batch(queries, positions)
-            mixture = adapted.predict(batch._replace(covariates=adapted.context.covariates))
-            places = queries.offsets[positions, None] + np.arange(batch.mask.shape[1])
-            yield Piece(mixture, log_weights, batch.mask, places[batch.mask.cpu().numpy()])
+            chosen = group.select(rows)
+            if queries.sizes[chosen.positions].any():
+                batch = self.posterior.model.data.batch(queries, chosen.positions)
+                batch = batch._replace(covariates=chosen.adapted.context.covariates)
+                places = queries.offsets[chosen.positions, None] + np.arange(batch.mask.shape[1])
+                yield _Part(chosen, batch, places)
 
     def __repr__(self) -> str:
         return f"TaskPosteriors({self.contexts!r}, adapted by {self.adaptation!r})"
+
+
+class _Part(NamedTuple):
+    """The padded queries of a group, and their places (B, Q) in the whole prediction."""
+
+    group: Group
+    query: Batch
+    places: np.ndarray
+
+    def chunks(self) -> Iterator["_Part"]:
+        x, y, mask, covariates = self.query
+        for start in range(0, mask.shape[1], POINTS_AT_ONCE):
+            some = np.s_[:, start : start + POINTS_AT_ONCE]
+            yield _Part(
+                self.group, Batch(x[some], y[some], mask[some], covariates), self.places[some]
+            )
+
+
+@dataclass(frozen=True)
+class _MadeOnDemand(Sequence[Piece]):
+    """Pieces that are not kept, since each holds its points once for every component."""
+
+    parts: list[_Part]
+
+    def __len__(self) -> int:
+        return len(self.parts)
+
+    def __getitem__(self, index: int) -> Piece:  # type: ignore[override]
+        (_, adapted, log_weights), query, places = self.parts[index]
+        return Piece(
+            adapted.predict(query), log_weights, query.mask, places[query.mask.cpu().numpy()]
+        )
 
 
 def _groups(posterior: "HyperPosterior", sizes: np.ndarray) -> list[np.ndarray]:

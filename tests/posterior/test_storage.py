@@ -58,7 +58,7 @@ def in_manifest(**changes):
     ["map", "vi", "svgd", pacoh.NUTS(max_tree_depth=1), pacoh.AutoVI(AutoMultivariateNormal)],
     ids=lambda m: getattr(m, "name", m),
 )
-@pytest.mark.parametrize("make", [conjugate.model, lambda: pacoh.Linear()], ids=["user", "linear"])
+@pytest.mark.parametrize("make", [conjugate.model, pacoh.Linear], ids=["user", "linear"])
 def test_a_loaded_prior_predicts_the_same(make, method, tmp_path):
     posterior = fit(make(), TASKS, method, chains=2, lam=2, beta=3.0)
     posterior.save(tmp_path / "prior.pacoh")

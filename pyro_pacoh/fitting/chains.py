@@ -1,0 +1,164 @@
+"""Running a fit's chains from where they stand, and pooling them."""
+
+import os
+from concurrent.futures import Executor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+from torch import Tensor
+
+from ..bounds.fingerprints import remember
+from ..diagnostics.metrics import as_episodes
+from ..errors import InputError, warn
+from ..inference.approximation import Approximation, History
+from ..inference.method import Method, State
+from ..inference.target import Target
+from ..inference.training import Interrupted, Watch, train
+from ..model.views import MetaTarget
+from ..posterior.archive import check_folder
+from ..posterior.hyper import HyperPosterior, draw_from
+from ..runtime.isolation import child_seed, isolated
+from ..runtime.jobs import run_jobs
+from ..tasks import Episodes, Tasks
+from .sharding import averaged, own_shard
+
+_TASKS_TO_CHECK = 64
+_LEAST_SAMPLE_SIZE = 2.0
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `fit` that say where a run happens and when it stops."""
+
+    progress: bool = True
+    stop_after: int | None = None
+    validation: Tasks | Episodes | None = None
+    patience: int = 5
+    checkpoint: str | os.PathLike[str] | None = None
+    executor: Executor | None = None
+    distributed: bool = False
+
+    def __post_init__(self) -> None:
+        if self.checkpoint is not None:
+            check_folder(Path(self.checkpoint))
+        if self.executor is not None and (self.checkpoint is not None or self.distributed):
+            raise InputError(
+                "Chains on an executor can neither write one checkpoint nor share a process "
+                "group. Leave out executor=, or checkpoint= and distributed=."
+            )
+
+
+def advance(posterior: HyperPosterior, options: Options) -> HyperPosterior:
+    """Train each chain of a posterior that has its tasks."""
+    if options.validation is not None:
+        if posterior.method.is_sampler:
+            raise InputError("NUTS does not stop early. Leave out validation=.")
+        episodes = as_episodes(options.validation, None, "random", 0)
+        posterior, options = remember(posterior, *episodes), replace(options, validation=episodes)
+    if options.distributed and own_shard(posterior.batch_size).rank:
+        options = replace(options, progress=False, checkpoint=None)
+    if options.executor is not None:
+        return _checked(_on_executor(posterior, options))
+    for position in range(len(posterior.chains)):
+        try:
+            posterior = _with_chain(posterior, position, *_train(posterior, position, options))
+        except Interrupted as interruption:
+            reached = interruption.approximation
+            warn(
+                f"The fit was interrupted at step {reached.state.step} of "
+                f"{posterior.schedule.steps}. This is the result so far; resume() goes on."
+            )
+            posterior = _with_chain(posterior, position, reached.state, reached.history)
+            return replace(posterior, interrupted=True)
+    return _checked(posterior)
+
+
+def target_of(
+    posterior: HyperPosterior,
+    method: Method,
+    frame: tuple[Tensor, Tensor],
+    distributed: bool = False,
+) -> Target:
+    """The density that `method` works on, for a posterior that has its tasks."""
+    meta = MetaTarget(
+        posterior.model,
+        cast(Tasks, posterior.tasks),
+        posterior.objective,
+        posterior.temperatures,
+        posterior.batch_size,
+        fixed_noise=method.is_sampler,
+        shard=own_shard(posterior.batch_size) if distributed else None,
+    )
+    target = Target.of(meta, frame, vectorize=posterior.model.hypotheses.can_vectorize)
+    return averaged(target) if distributed else target
+
+
+def _on_executor(posterior: HyperPosterior, options: Options) -> HyperPosterior:
+    quiet = replace(options, progress=False, executor=None)
+    jobs = [(posterior, position, quiet) for position in range(len(posterior.chains))]
+    results = run_jobs(_train, jobs, options.executor, "chains" if options.progress else None)
+    for position, result in enumerate(results):
+        posterior = _with_chain(posterior, position, *result)
+    return posterior
+
+
+def _train(posterior: HyperPosterior, position: int, options: Options) -> tuple[State, History]:
+    start, count = posterior.chains[position], len(posterior.chains)
+    episodes, path = options.validation, options.checkpoint
+
+    def validate(chain: Approximation) -> float:
+        alone = _with_priors(replace(posterior, chains=(chain,)))
+        return alone.evaluate(cast(Episodes, episodes)).goodness
+
+    def save(chain: Approximation) -> None:
+        _with_chain(posterior, position, chain.state, chain.history).save(cast(str, path))
+
+    label = start.method.name + f" {position + 1}/{count}" * (count > 1)
+    watch = Watch(
+        label if options.progress else None,
+        options.stop_after,
+        None if episodes is None else validate,
+        options.patience,
+        None if path is None else save,
+    )
+    seed = child_seed(posterior.seed, position)
+    with isolated(seed):
+        frame = start.centre, start.spread
+        target = target_of(posterior, start.method, frame, options.distributed)
+        reached = train(start, target, posterior.schedule, seed, watch)
+    return reached.state, reached.history
+
+
+def _with_chain(
+    posterior: HyperPosterior, position: int, state: State, history: History
+) -> HyperPosterior:
+    chains = list(posterior.chains)
+    chains[position] = replace(chains[position], state=state, history=history)
+    return _with_priors(replace(posterior, chains=tuple(chains), interrupted=False))
+
+
+def _with_priors(posterior: HyperPosterior) -> HyperPosterior:
+    """Fix the priors that predictions will mix. No particle is left out."""
+    begun = tuple(chain for chain in posterior.chains if chain.state.step) or posterior.chains
+    particles = getattr(posterior.method, "particles", 1) * len(begun)
+    with isolated(posterior.seed):
+        usual = posterior.model.defaults(cast(Tasks, posterior.tasks)).priors
+        return replace(posterior, priors=draw_from(begun, max(usual, particles)))
+
+
+def _checked(posterior: HyperPosterior) -> HyperPosterior:
+    """Record the estimator's effective sample size, and warn if it is too low to trust."""
+    evidence, tasks = getattr(posterior.objective, "evidence", None), cast(Tasks, posterior.tasks)
+    if evidence is None or evidence.is_exact:
+        return posterior
+    chosen = np.unique(np.linspace(0, len(tasks) - 1, _TASKS_TO_CHECK).astype(int))
+    sample_size = np.median(posterior.evidence(tasks[chosen]).sample_size, 0)
+    if np.median(sample_size) < _LEAST_SAMPLE_SIZE:
+        warn(
+            f"The evidence rests on about {np.median(sample_size):.1f} effective draws a task, so "
+            f"it is too low and the prior may be off. In place of {evidence!r}, try "
+            "objective=PACOH(ImportanceSampling()), or more samples."
+        )
+    return replace(posterior, records={**posterior.records, "sample_size": sample_size})
