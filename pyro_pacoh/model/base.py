@@ -21,7 +21,7 @@ from .adaptation import Adaptation, Optimised
 from .data import DataSpec
 from .evidence import Evidence, Exact, ImportanceSampling, PriorSampling
 from .hypotheses import Hypotheses
-from .objectives import Objective, objective_named
+from .objectives import PACOH, Objective, objective_named
 from .predictive import Adapted
 from .temperatures import Temperatures
 from .views import MetaTarget, generative_model, gibbs_model
@@ -83,7 +83,7 @@ class Model(Settings, ABC):
         *,
         lam: float | str | None = None,
         beta: float | None = None,
-        objective: str | Objective = "pacoh",
+        objective: str | Objective | None = None,
         context_size: int | None = None,
         batch_size: int | None = None,
     ) -> MetaTarget:
@@ -96,6 +96,7 @@ class Model(Settings, ABC):
         tasks = tasks.conform(model.data.schema)
         with isolated(0):
             lam = model.defaults(tasks).lam if lam is None else lam
+            objective = model.default_objective() if objective is None else objective
             objective = objective_named(objective).complete(model, tasks, context_size)
         temperatures = Temperatures.of(tasks.sizes, lam, beta)
         return MetaTarget(model, tasks, objective, temperatures, batch_size, batch_size is None)
@@ -188,6 +189,14 @@ class Model(Settings, ABC):
     def defaults(self, tasks: Tasks) -> Defaults:
         """The settings of a fit that asks for none."""
         return Defaults()
+
+    def default_objective(self) -> Objective:
+        """What a task says about φ, unless the fit asks otherwise."""
+        return PACOH()
+
+    def for_tasks(self, phi: Sites, positions: Tensor) -> Sites:
+        """φ as the training tasks at `positions` see it, for a model that keeps a part for each."""
+        return phi
 
     @property
     def hypotheses(self) -> Hypotheses:
