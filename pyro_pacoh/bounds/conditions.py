@@ -20,6 +20,8 @@ from .fingerprints import has_prints, is_known_set, seen_before
 if TYPE_CHECKING:
     from ..posterior.hyper import HyperPosterior
 
+# The size of the largest task only chooses an estimator, and is no part of a hyper-prior.
+_SIZE_FACT = "largest"
 _FRESH_WAY_OUT = "certify on fresh tasks: hold some out with tasks.split(), and pass them."
 
 
@@ -153,7 +155,7 @@ def _check_facts(model: Model, tasks: Tasks) -> None:
     for half in _halves(tasks):
         with isolated(0):
             found.append(model.inspect(half) | _date_origins(half))
-    first, second = found
+    first, second = ({k: v for k, v in facts.items() if k != _SIZE_FACT} for facts in found)
     if learned := [k for k in first | second if not _same(first.get(k), second.get(k))]:
         raise ModelError(
             f"The model took {listing(learned, 5)} from the training tasks, so its hyper-prior was "

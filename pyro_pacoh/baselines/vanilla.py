@@ -1,0 +1,91 @@
+"""Learners with a fixed prior, which take only their units from the training tasks."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from ..families.bnn import BNN, MLP
+from ..families.gp import GP
+from ..families.likelihoods import Gaussian
+from ..inference.map import MAP
+from ..inference.svgd import SVGD
+from ..model.adaptation import Adaptation, Optimised
+from ..model.base import Defaults, Model
+from ..model.objectives import Fidelity, Objective
+from ..model.temperatures import Temperatures
+from ..runtime.tracing import Sites
+from ..tasks import Batch, Tasks
+
+
+def vanilla_gp() -> GP:
+    """A GP whose kernel and noise are inferred from each new context alone: `GP.vanilla()`.
+
+    >>> vanilla_gp() == GP.vanilla()
+    True
+    """
+    return GP.vanilla()
+
+
+def vanilla_bnn(scale: float = 1.0, noise: float = 0.2, network: Any = None) -> BNN:
+    """A network whose weights have the prior N(0, scale²/fan-in), adapted by SVGD.
+
+    Args:
+        noise: the prior's median of the noise, as a share of the targets' spread.
+        network: as in `BNN`; by default the papers' 4 × 32 ReLU network.
+
+    >>> import pyro_pacoh as pacoh
+    >>> posterior = pacoh.fit(vanilla_bnn(), pacoh.datasets.Sinusoid().tasks(), progress=False)
+    >>> posterior.phis["loc"].abs().max().item()
+    0.0
+    """
+    if network is None:
+        network = MLP((32,) * 4, waves=0, activation="relu", skip=False)
+    return VanillaBNN(network, Gaussian(noise), "all", scale, varying_noise=False)
+
+
+class VanillaBNN(BNN):
+    """See `vanilla_bnn`."""
+
+    def inspect(self, tasks: Tasks) -> dict[str, Any]:
+        facts = super().inspect(tasks)
+        return facts | {"residual": torch.ones_like(facts["residual"])}
+
+    def _weight_hyper_priors(self) -> dict[str, tuple[Tensor, Tensor | float]]:
+        unit = self.net.own.unit
+        return {"loc": (0 * unit, 1.0), "log_scale": ((self.weight_scale * unit).log(), 1.0)}
+
+    def weight_stddev(self, phi: Sites) -> Tensor:
+        return phi["log_scale"].exp()
+
+    def defaults(self, tasks: Tasks) -> Defaults:
+        return Defaults((MAP(),), steps=1, batch_size=1, jitter=0.0, priors=1)
+
+    def default_objective(self) -> Objective:
+        return NoMetaLearning()
+
+    def default_adaptation(self) -> Adaptation:
+        return Optimised(SVGD(particles=10, per_coordinate=False), steps=200, learning_rate=0.05)
+
+
+@dataclass(frozen=True)
+class NoMetaLearning(Objective):
+    """A task says nothing about φ, which stays at the mode of the hyper-prior."""
+
+    name = "none"
+
+    def complete(self, model: Model, tasks: Tasks, context_size: int | None) -> Self:
+        if context_size is not None:
+            raise InputError("This model learns nothing from its tasks. Leave out context_size.")
+        return self
+
+    @property
+    def fidelity(self) -> Fidelity:
+        return "surrogate"
+
+    def __call__(
+        self, model: Model, phi: Sites, batch: Batch, temperatures: Temperatures
+    ) -> Tensor:
+        return torch.zeros_like(batch.sizes)
