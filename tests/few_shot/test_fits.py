@@ -1,6 +1,5 @@
 """The objectives in the one loop: with each model and method, on subsets, and on bad input."""
 
-import itertools
 from collections import Counter
 
 import numpy as np
@@ -27,14 +26,25 @@ def fit(model, tasks, method=None, **options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("objective", "method"), list(zip(NAMES, itertools.cycle(["svgd", "map", "vi"])))
+    ("objective", "method"),
+    [
+        (PACMAML(), "vi"),
+        (PACMAML(Optimised(SGLD(), 3, 0.05)), "svgd"),
+        (pacoh.FirstOrderPACOH(Optimised(pacoh.SVGD(2), 3)), "vi"),
+        (MAML(Descent(1, 0.1)), "svgd"),
+        (pacoh.FOMAML(Descent(1, 0.1)), "vi"),
+        (pacoh.ImplicitMAML(Descent(2, 0.1, proximal=True)), "svgd"),
+        (pacoh.Reptile(Descent(2, 0.1)), "map"),
+        (pacoh.Pretraining(), "map"),
+    ],
+    ids=lambda value: getattr(value, "name", value),
 )
 def test_each_objective_finds_the_centre_of_the_tasks(objective, method):
     """Each task has a mirror image about the centre, which makes it every objective's optimum."""
     centre = torch.tensor([1.0, -0.5], dtype=torch.float64)
-    pairs = [(x, y) for x, y in conjugate.tasks([8] * 64)]
+    pairs = [(x, y) for x, y in conjugate.tasks([8] * 32)]
     tasks = pacoh.Tasks.from_arrays(pairs + [(x, 2 * x @ centre - y) for x, y in pairs])
-    options = {"objective": objective, "steps": 40, "batch_size": len(tasks)}
+    options = {"objective": objective, "steps": 120, "batch_size": len(tasks)}
     found = fit(conjugate.model(), tasks, method, **options).sample(seed=0)["center"].mean(0)
     # The hyper-prior pulls a little towards 0, where the fit starts.
     assert found == pytest.approx(centre.numpy(), abs=0.1)

@@ -21,9 +21,10 @@ from .offsets import Offsets, check_has_weights
 from .subsets import Subsets
 
 if TYPE_CHECKING:
-    from ..base import Model
+    from ..base import Defaults, Model
 
 _SAMPLER = Optimised(SGLD(), steps=20, learning_rate=0.05)
+_LEAST_BATCH_IN_CLOSED_FORM = 10  # the subsets add noise, and the cost is only linear in the points
 _MOST_FOR_IMPORTANCE_SAMPLING = 32  # parameters a task, as it needs their Hessian
 
 
@@ -49,7 +50,9 @@ class PACMAML(Objective):
             the first-order gradient on those samples, which is biased but needs no memory for
             its steps. The default is the first that suits the model.
         subsets: how S′ is drawn. `fit`'s `context_size` gives its size m′.
-        alpha: α; by default m′, which leaves the likelihood as it is.
+        alpha: α; by default m′, which leaves the likelihood as it is. `GP` and `Linear` learn their
+            noise, and W2 counts Q's whole variance as error, so they predict better from a colder
+            Q: for them it is √(m′ m̄), where m̄ is the harmonic mean of the task sizes.
 
     >>> PACMAML(Optimised(SGLD(), steps=6)).fidelity
     'surrogate'
@@ -82,7 +85,15 @@ class PACMAML(Objective):
                 f"PACMAML has no closed form for {type(model).__name__}. Leave out estimator=."
             )
         subsets = self.subsets.complete(tasks, context_size)
-        return replace(self, estimator=estimator, subsets=subsets)
+        alpha, size = self.alpha, subsets.size
+        if alpha is None and size and isinstance(estimator, Exact):
+            alpha = round(math.sqrt(size * max(size, 1 / float((1 / tasks.sizes).mean()))), 2)
+        return replace(self, estimator=estimator, subsets=subsets, alpha=alpha)
+
+    def adjust(self, defaults: "Defaults") -> "Defaults":
+        if not isinstance(self.estimator, Exact):
+            return defaults
+        return replace(defaults, batch_size=max(defaults.batch_size, _LEAST_BATCH_IN_CLOSED_FORM))
 
     @property
     def fidelity(self) -> Fidelity:
