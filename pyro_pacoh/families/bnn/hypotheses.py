@@ -88,12 +88,6 @@ class NetworkHypotheses(Hypotheses):
         shape = *z.shape[:2], batch.mask.shape[1], response.outputs
         return {name: value.expand(shape) for name, value in values.items()}
 
-    def log_likelihood(self, outputs: Tensor, values: Sites, y: Tensor) -> Tensor:
-        """Each point's term, (..., L, M), for outputs (..., L, M, C) and y, (..., M, *y_shape)."""
-        fn = self.model.response.distribution(outputs, values)
-        terms = fn.log_prob(y.unsqueeze(outputs.dim() - 3))
-        return terms.sum(-1) if terms.dim() == outputs.dim() else terms
-
     def score(self, phi: Sites, z: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         return self.score_from(phi, z, batch, self.features(phi, batch))
 
@@ -106,7 +100,8 @@ class NetworkHypotheses(Hypotheses):
         if not batch.mask.shape[1]:
             return log_prior, torch.zeros_like(log_prior)
         outputs, values = self.outputs_at(phi, z, features), self.likelihood_values(phi, z, batch)
-        terms = self.log_likelihood(outputs, values, batch.y)
+        terms = self.model.response.distribution(outputs, values).log_prob(batch.y[:, None])
+        terms = terms.sum(-1) if terms.dim() == outputs.dim() else terms
         return log_prior, terms.where(batch.mask[:, None], 0).sum(-1)
 
     def differentiable_scorer(

@@ -17,10 +17,12 @@ from ...runtime.batching import over_rows
 from ...runtime.tracing import Sites
 from ...settings import check_count
 from ...tasks import Batch
+from ..likelihoods import Categorical
+from ..quadrature import normal_grid
 from .gaussian import GaussianLayer, GaussianProblem
 from .hypotheses import Outputs, by_component
 from .response import NOISE_FLOOR
-from .variational import VariationalLayer, fit_layer
+from .variational import VariationalLayer, expected_log_softmax, fit_layer
 
 if TYPE_CHECKING:
     from .model import BNN
@@ -30,6 +32,8 @@ if TYPE_CHECKING:
 _NOISE_LEVELS = 24
 _OUTER_DRAWS = 32
 _HEAD_DRAWS = 512
+# A fit tolerates a slightly loose bound; a prediction has only one try.
+_ROUNDS_TO_PREDICT = 40
 
 
 @dataclass(frozen=True)
@@ -42,12 +46,15 @@ class LastLayer(Evidence):
     Args:
         samples: the draws of the rest, which is any lower layer that adapts, and the scale of
             noise that is not Gaussian. If there is no such rest, nothing is drawn.
+        rounds: the most steps towards the best Gaussian in a fit.
     """
 
     samples: int = 8
+    rounds: int = 12
 
     def __post_init__(self) -> None:
         check_count("samples", self.samples)
+        check_count("rounds", self.rounds)
 
     def check(self, model: Model) -> None:
         if not getattr(getattr(model, "net", None), "head_names", None):
@@ -61,7 +68,7 @@ class LastLayer(Evidence):
         count = self.samples if _draws_a_part(bnn) else 1
         rest = torch.randn(len(power), count, _rest_size(bnn), **model.data.like)
         heads = _Heads.of(bnn, phi, batch, bnn.hypotheses.features(phi, batch), power, rest)
-        log_weights = heads.log_evidence().to(power)
+        log_weights = heads.log_evidence(self.rounds).to(power)
         if not _draws_a_part(bnn):
             return Estimate(log_weights[:, 0], torch.full_like(power, math.inf))
         sample_size = 1 / log_weights.detach().softmax(-1).square().sum(-1)
@@ -79,7 +86,8 @@ class LastLayer(Evidence):
 
             def one_draw(rest: Tensor) -> tuple[Tensor, Tensor]:
                 rest = rest.expand(len(power), 1, -1)
-                z, log_evidence = _Heads.of(bnn, phi, context, features, power, rest).draw(inner)
+                heads = _Heads.of(bnn, phi, context, features, power, rest)
+                z, log_evidence = heads.draw(inner, max(self.rounds, _ROUNDS_TO_PREDICT))
                 return z[:, 0], log_evidence.to(power).expand(-1, inner)
 
             rests = mirrored_noise((outer, _rest_size(bnn)), power)
@@ -148,23 +156,23 @@ class _Heads:
         design, offset = last[:, :, None] * scale.head[:, None], last @ loc.head.mT
         return cls(model, phi, batch, power, loc, scale, lower, noise, design, offset)
 
-    def log_evidence(self) -> Tensor:
+    def log_evidence(self, rounds: int) -> Tensor:
         """ln Z given each draw of the rest, (B, L)."""
         if not self.model.response.is_gaussian:
-            return self._variational().bound
+            return self._variational(rounds).bound
         problem, log_jacobian = self._gaussian
         return problem.log_evidence().sum(-1) + (self.power * log_jacobian)[:, None]
 
-    def draw(self, count: int) -> tuple[Tensor, Tensor]:
+    def draw(self, count: int, rounds: int) -> tuple[Tensor, Tensor]:
         """Hypotheses from the posterior, (B, L, count, D), and `log_evidence`."""
         outputs, features = self.loc.head.shape
         noise = self.noise[:, :, None]
         if self.model.response.is_gaussian:
-            layer, log_evidence = self.levels(count), self.log_evidence()
+            layer, log_evidence = self.levels(count), self.log_evidence(rounds)
             standard = layer.draw(mirrored_noise((outputs, count, features), layer.mean))
             noise = self.loc.noise + self.scale.noise * layer.noise.mT.to(noise)
         else:
-            fitted = self._variational()
+            fitted = self._variational(rounds)
             standard = fitted.draw(mirrored_noise((outputs, count, features), fitted.mean))
             log_evidence = fitted.bound
         head = self.loc.head + self.scale.head * standard.transpose(-3, -2).to(noise)
@@ -196,13 +204,20 @@ class _Heads:
         ranks = torch.rand(len(self.loc.head), count).argsort(-1).to(self.offset.device)
         return self._gaussian[0].posterior((ranks + 0.5) / count)
 
-    def _variational(self) -> VariationalLayer:
-        hypotheses = self.model.hypotheses
-        values = hypotheses.likelihood_values(self.phi, self.noise, self.batch)
+    def _variational(self, rounds: int) -> VariationalLayer:
+        values = self.model.hypotheses.likelihood_values(self.phi, self.noise, self.batch)
 
-        def log_likelihood(outputs: Tensor, y: Tensor, weight: Tensor, *given: Tensor) -> Tensor:
-            named = {name: each.unsqueeze(-3) for name, each in zip(values, given, strict=True)}
-            return (hypotheses.log_likelihood(outputs, named, y) * weight[..., None, :]).sum(-1)
+        def expectation(
+            centre: Tensor, spread: Tensor, y: Tensor, weight: Tensor, *given: Tensor
+        ) -> Tensor:
+            response = self.model.response
+            if isinstance(response.likelihood, Categorical):
+                terms = expected_log_softmax(centre, spread).gather(-1, y.long()[..., None])
+            else:
+                nodes, shares = normal_grid(centre, spread.diagonal(dim1=-2, dim2=-1))
+                fn = response.distribution(nodes, dict(zip(values, given, strict=True)))
+                terms = (shares * fn.log_prob(y).reshape(nodes.shape)).sum(0)
+            return (terms.sum(-1) * weight).sum(-1)
 
         shape = self.offset.shape[:2]
         y, weight = (
@@ -210,7 +225,7 @@ class _Heads:
             for each in (self.batch.y, self.power[:, None] * self.batch.mask)
         )
         given = (value.double() for value in values.values())
-        return fit_layer(self.design, self.offset, log_likelihood, y, weight, *given)
+        return fit_layer(self.design, self.offset, rounds, expectation, y, weight, *given)
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,22 +6,20 @@ the span of the data, so the cost does not grow with the number of features beyo
 """
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ...runtime.batching import outside_vmap
 
-# Maps outputs (..., S, m, C), and tensors with the same leading axes, to log likelihoods (..., S).
-LogLikelihood = Callable[..., Tensor]
+# Maps the outputs' means (..., m, C) and covariances (..., m, C, C), and further tensors with the
+# same leading axes, to the expected log likelihood (...).
+Expectation = Callable[..., Tensor]
 
-_MOST_STEPS = 200
 _LONGEST_STEP = 0.7  # a full natural-gradient step can oscillate
 _TOLERANCE = 2e-3  # nats gained by a step of full length
-_JITTER = 1e-10
 
 
 class VariationalLayer(NamedTuple):
@@ -41,11 +39,11 @@ class VariationalLayer(NamedTuple):
 
 
 def fit_layer(
-    design: Tensor, offset: Tensor, log_likelihood: LogLikelihood, *arguments: Tensor
+    design: Tensor, offset: Tensor, rounds: int, expectation: Expectation, *arguments: Tensor
 ) -> VariationalLayer:
     """Maximise E_q ln p(y | f) − KL(q ‖ prior), for J, (..., C, m, F), and offsets (..., m, C).
 
-    The bound is stationary in q, so its gradient is that at a fixed q.
+    It takes at most `rounds` steps. Any q gives a bound, and the gradient is that at a fixed q.
     """
     design, offset = design.double(), offset.double()
     points, features = design.shape[-2:]
@@ -54,10 +52,10 @@ def fit_layer(
         design = design @ basis
     else:
         basis = torch.eye(features).to(design).expand(*design.shape[:-2], -1, -1)
-    search = partial(_search, log_likelihood)
+    search = partial(_search, rounds, expectation)
     mean, covariance, divergence = outside_vmap(search, design, offset, *arguments)
     centre, spread = _marginals(design, mean, covariance)
-    expected = _expected(log_likelihood, offset + centre, spread, arguments)
+    expected = expectation(offset + centre, spread, *arguments)
     return VariationalLayer(expected - divergence, basis, mean, covariance)
 
 
@@ -75,14 +73,14 @@ class _Point(NamedTuple):
 
 
 def _search(
-    log_likelihood: LogLikelihood, design: Tensor, offset: Tensor, *arguments: Tensor
+    rounds: int, expectation: Expectation, design: Tensor, offset: Tensor, *arguments: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each problem has its own step length and its own end, so none depends on its neighbours."""
 
     def at(shift: Tensor, precision: Tensor) -> _Point:
         mean, covariance, divergence = _gaussian(design, shift, precision)
         centre, spread = (each.requires_grad_() for each in _marginals(design, mean, covariance))
-        expected = _expected(log_likelihood, offset + centre, spread, arguments)
+        expected = expectation(offset + centre, spread, *arguments)
         slope, curve = torch.autograd.grad(expected.sum(), (centre, spread))
         wanted = -(curve + curve.mT)
         pull = slope + (wanted @ centre.detach()[..., None])[..., 0]
@@ -94,7 +92,7 @@ def _search(
     best = at(torch.zeros_like(offset), unit * (design.square().sum(-1).mT[..., None] > 100) / 100)
     length = torch.full_like(best.bound, _LONGEST_STEP)
     active = torch.ones_like(length, dtype=torch.bool)
-    for _ in range(_MOST_STEPS):
+    for _ in range(rounds):
         trial = at(
             best.shift.lerp(best.next_shift, _like(length, best.shift)),
             best.precision.lerp(best.next_precision, _like(length, best.precision)),
@@ -103,7 +101,7 @@ def _search(
         better = active & (gain > 0)
         best = _Point(*(a.where(_like(better, a), b) for a, b in zip(trial, best, strict=True)))
         active &= ~(gain.abs() < _TOLERANCE * length) & (length > 1e-9)
-        length = torch.where(better, 2 * length, length / 3).clamp(max=_LONGEST_STEP)
+        length = torch.where(better, 1.3 * length, length / 3).clamp(max=_LONGEST_STEP)
         if not active.any():
             break
     return best.mean, best.covariance, best.divergence
@@ -136,25 +134,13 @@ def _marginals(design: Tensor, mean: Tensor, covariance: Tensor) -> tuple[Tensor
     return centre, (rows * design[..., None, :, :, :]).sum(-1).movedim(-1, -3)
 
 
-def _expected(
-    log_likelihood: LogLikelihood, centre: Tensor, spread: Tensor, arguments: tuple[Tensor, ...]
-) -> Tensor:
-    nodes, weights = (each.to(centre) for each in _quadrature(centre.shape[-1]))
-    unit = torch.eye(centre.shape[-1]).to(centre)
-    root = torch.linalg.cholesky_ex(spread * (1 + _JITTER * unit) + _JITTER * unit).L
-    outputs = centre[..., None, :, :] + (root @ nodes.T).movedim(-1, -3)
-    return log_likelihood(outputs, *arguments) @ weights
+def expected_log_softmax(centre: Tensor, spread: Tensor) -> Tensor:
+    """A lower bound on E ln softmax f, (..., C), for f ~ N(centre, spread).
 
-
-@cache
-def _quadrature(size: int) -> tuple[Tensor, Tensor]:
-    """Nodes and weights for a standard normal: Gauss-Hermite, or Sobol with two exact moments."""
-    if size == 1:
-        nodes, weights = np.polynomial.hermite_e.hermegauss(32)
-        return torch.from_numpy(nodes[:, None]), torch.from_numpy(weights / weights.sum())
-    from scipy.stats import qmc
-
-    half = qmc.MultivariateNormalQMC(np.zeros(size), seed=0).random(max(32, 4 << size.bit_length()))
-    half = half @ np.linalg.inv(np.linalg.cholesky(half.T @ half / len(half))).T
-    nodes = np.concatenate([half, -half])
-    return torch.from_numpy(nodes), torch.from_numpy(np.full(len(nodes), 1 / len(nodes)))
+    It is Jensen's inequality for the logits less their mean under softmax(centre), and is exact
+    to first order in `spread`. A quadrature would not do: the search learns to dodge its nodes.
+    """
+    tilt = centre.softmax(-1)
+    pull = (spread * tilt[..., None, :]).sum(-1)
+    variance = spread.diagonal(dim1=-2, dim2=-1) - 2 * pull + (tilt * pull).sum(-1, keepdim=True)
+    return centre - (centre + variance / 2).logsumexp(-1, keepdim=True)
