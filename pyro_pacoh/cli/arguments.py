@@ -32,9 +32,10 @@ def path(text: str) -> Path:
     return Path(text).expanduser()
 
 
-def add_table(parser: argparse.ArgumentParser, what: str) -> None:
+def add_table(parser: argparse.ArgumentParser, what: str, optional: bool = False) -> None:
     """The argument `table`, and the options for reading it."""
-    parser.add_argument("table", type=path, help=f"{what}: CSV, TSV, .xlsx or Parquet")
+    text = f"{what}: CSV, TSV, .xlsx or Parquet"
+    parser.add_argument("table", type=path, nargs="?" if optional else None, help=text)
     group = parser.add_argument_group("reading the table (needed only if an error asks for it)")
     for name, settings in _READER_OPTIONS.items():
         group.add_argument(f"--{name}", **settings)
@@ -43,10 +44,10 @@ def add_table(parser: argparse.ArgumentParser, what: str) -> None:
     )
 
 
-def add_prior_and_table(parser: argparse.ArgumentParser, what: str) -> None:
+def add_prior_and_table(parser: argparse.ArgumentParser, what: str, optional: bool = False) -> None:
     """The arguments of a command that applies a saved prior to a table."""
     parser.add_argument("prior", type=path, help="a file written by fit")
-    add_table(parser, what)
+    add_table(parser, what, optional)
     parser.add_argument(
         "--task", metavar="COLUMN", help="the column of labels (default: as in the fit)"
     )
@@ -54,7 +55,7 @@ def add_prior_and_table(parser: argparse.ArgumentParser, what: str) -> None:
 
 def add_level(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--level", type=_level, default=0.9, help="probability of the interval (default: 0.9)"
+        "--level", type=probability, default=0.9, help="probability of the interval (default: 0.9)"
     )
 
 
@@ -80,7 +81,7 @@ def check_output(out: Path | None, *inputs: Path) -> None:
         raise InputError(f"{out} is an input, and would be overwritten. Give another --out.")
 
 
-def _level(text: str) -> float:
+def probability(text: str) -> float:
     try:
         if 0 < float(text) < 1:
             return float(text)

@@ -6,6 +6,7 @@ The table has one row for each point. Ctrl-C saves the steps so far, and --resum
 """
 
 import argparse
+from dataclasses import replace
 from typing import Any
 
 from ..errors import InputError
@@ -38,6 +39,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--resume", action="store_true", help="go on with the unfinished fit in --out")
     add("--quiet", action="store_true", help="show no progress bar")
 
+    group = parser.add_argument_group("to let predict flag a task that is unlike these")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--shift-check", action="store_true", help="take reference scores from three more fits")
+    add("--reference", metavar="TABLE", type=path, help="take them from these other tasks")
+    group.add_argument(
+        "--context-by",
+        metavar="BY",
+        default="random",
+        help="which points a new task will have: 'random' (the default), 'order' for the first "
+        "rows, or an input's name for its smallest values",
+    )
+
 
 def temperature(text: str) -> float | str:
     return text if text in ("n", "sqrt(n)") else float(text)
@@ -46,7 +59,10 @@ def temperature(text: str) -> float | str:
 def run(args: argparse.Namespace) -> None:
     import pyro_pacoh as pacoh
 
-    check_output(args.out, args.table)
+    from ..fitting import digest
+    from .tables import read_tasks
+
+    check_output(args.out, *filter(None, (args.table, args.reference)))
     settings = {name: getattr(args, name) for name in _SETTINGS}
     given = [name for name in ("model", *_SETTINGS) if getattr(args, name) is not None]
     tasks = pacoh.Tasks.read(
@@ -58,6 +74,10 @@ def run(args: argparse.Namespace) -> None:
         drop_missing=args.drop_missing,
         **reader_options(args),
     )
+    reference = args.reference and read_tasks(args, tasks.schema, args.reference)
+    if reference and (digest(reference) == digest(tasks)).all():
+        raise InputError("The reference is the training table. Give other tasks, or --shift-check.")
+    tasks[:1].split_points(1, args.context_by)  # refuse a wrong name before the fit
     print(tasks, flush=True)
     watch: dict[str, Any] = {
         "progress": not args.quiet,
@@ -75,3 +95,9 @@ def run(args: argparse.Namespace) -> None:
     if posterior.interrupted:
         print("To go on, give the same table and columns with --resume.")
         raise KeyboardInterrupt
+    if reference or args.shift_check:
+        posterior = replace(posterior, tasks=tasks).with_reference(
+            reference, by=args.context_by, seed=posterior.seed, progress=not args.quiet
+        )
+        posterior.save(args.out)
+        print("Added reference scores, so predict will flag a task that is unlike these.")

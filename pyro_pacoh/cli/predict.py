@@ -11,7 +11,7 @@ import argparse
 import sys
 
 from ..errors import InputError, warn
-from .arguments import add_level, add_prior_and_table, check_output, path
+from .arguments import add_level, add_prior_and_table, check_output, path, probability
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +20,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", metavar="FILE", type=path, help=".csv, .tsv, .xlsx or .parquet (default: print)")
     add("--all-rows", action="store_true", help="keep the context rows in the output")
     add_level(parser)
+    add(
+        "--shift-level",
+        metavar="LEVEL",
+        type=probability,
+        default=0.05,
+        help="the share of ordinary tasks that may be flagged, if the prior has reference scores "
+        "(default: 0.05)",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -45,6 +53,15 @@ def run(args: argparse.Namespace) -> None:
 
     asking = np.flatnonzero(query.sizes)
     results = posterior.predict_table(context, query, level=args.level)
+    if posterior.has_reference:
+        shift, points = (
+            posterior.check_shift(context[asking], level=args.shift_level),
+            query[asking],
+        )
+        by_row = shift.iloc[np.repeat(np.arange(len(points)), points.sizes)].set_axis(points.rows)
+        results = results.assign(shift_p=by_row["p_value"], shifted=by_row["shifted"])
+        if flagged := shift.index[shift["shifted"].fillna(False)].tolist():
+            warn(f"Unlike the training tasks, so perhaps poorly predicted: {listing(flagged)}.")
     while set(map(fold, results.columns)) & set(map(fold, table.cells.columns)):
         results = results.add_prefix("predicted_")
     cells = table.cells.reset_index(drop=True)

@@ -2,6 +2,7 @@
 
 import argparse
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -15,15 +16,15 @@ from ..tasks.names import locator
 from .arguments import reader_options
 
 
-def read_tasks(args: argparse.Namespace, schema: Schema) -> Tasks:
-    """A table in which every row has its targets."""
-    table, task = _read(args, schema, optional=())
+def read_tasks(args: argparse.Namespace, schema: Schema, path: Path | None = None) -> Tasks:
+    """A table in which every row has its targets: by default the command's own."""
+    table, task = _read(args, schema, path or args.table, optional=())
     return _encode(table.values, kept_rows(table.values, task, args.drop_missing), task, schema)
 
 
 def read_episodes(args: argparse.Namespace, schema: Schema) -> tuple[Table, Episodes]:
     """A table whose rows with a target are context, and whose other rows are queries."""
-    table, task = _read(args, schema, optional=schema.y_columns)
+    table, task = _read(args, schema, args.table, optional=schema.y_columns)
     frame, targets = table.values, list(schema.y_columns)
     kept = kept_rows(frame.drop(columns=targets), task, args.drop_missing)
     tasks = _encode(frame, kept, task, schema, targets=False)
@@ -35,14 +36,16 @@ def read_episodes(args: argparse.Namespace, schema: Schema) -> tuple[Table, Epis
     return table, Episodes(replace(context, y=y), tasks.select_points(~known))
 
 
-def _read(args: argparse.Namespace, schema: Schema, optional: tuple[str, ...]) -> tuple[Table, str]:
+def _read(
+    args: argparse.Namespace, schema: Schema, path: Path, optional: tuple[str, ...]
+) -> tuple[Table, str]:
     if schema.image_shape:
         raise InputError("This prior takes images, which a table cannot hold. Use it from Python.")
     task = args.task or schema.task_column or "task"
     kinds = {c.name: _kind(c) for c in (*schema.inputs, *schema.covariates, *schema.targets)}
     if task in kinds:
         raise InputError(f"The model uses the column {task!r}. Name the labels' with task=.")
-    return read_table(args.table, task, kinds, optional, **reader_options(args)), task
+    return read_table(path, task, kinds, optional, **reader_options(args)), task
 
 
 def _kind(column: Column) -> str:

@@ -57,7 +57,7 @@ def to_arviz(posterior: "HyperPosterior", draws: int, seed: int | None) -> Any:
         if _can_predict(posterior):
             groups["posterior_predictive"] = _predictive(posterior, z, tasks, seed)
         if posterior.objective.fidelity != "surrogate":
-            terms, log_density, _ = density(posterior, z.flatten(0, 1), tasks, seed)
+            terms, log_density, _ = density(posterior, z.flatten(0, 1), seed)
             terms = (terms + log_jacobians(posterior, tasks)).reshape(*z.shape[:2], -1)
             variables = {"log_evidence": ((*_DRAW, "task"), terms)}
             groups["log_likelihood"] = _draws(variables, {"task": _labels(tasks.labels)})

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
+from ..fitting import digest
 from ..runtime.isolation import child_seed, isolated, seeded
 from ..runtime.tracing import Run, RunAt
 from ..tasks import Batch, Tasks, group_by_size
@@ -35,14 +37,17 @@ class Density(NamedTuple):
     score: np.ndarray
 
 
+def is_training_data(posterior: "HyperPosterior", tasks: Tasks) -> bool:
+    """Whether these are the very tasks that were fitted."""
+    return np.array_equal(digest(posterior.conformed(tasks)), posterior.records["digest"])
+
+
 def with_tasks(posterior: "HyperPosterior", tasks: Tasks | None) -> "HyperPosterior":
     """The posterior with its training tasks again, if they are given: a saved one has none."""
-    from ..fitting import _digest
-
     if tasks is None:
         return posterior
     tasks = posterior.conformed(tasks)
-    if not np.array_equal(_digest(tasks), posterior.records["digest"]):
+    if not is_training_data(posterior, tasks):
         raise InputError(
             "These are not the tasks that the prior was fitted to. Pass those, in the same order; "
             "other tasks go in held_out=, where that is offered."
@@ -59,9 +64,11 @@ def training_tasks(posterior: "HyperPosterior") -> Tasks:
 
 def evenly(tasks: Tasks, most: int) -> Tasks:
     """At most `most` of the tasks, evenly spaced."""
-    if len(tasks) <= most:
-        return tasks
-    return tasks[np.linspace(0, len(tasks) - 1, most).astype(int)]
+    return tasks if len(tasks) <= most else tasks[_spaced(len(tasks), most)]
+
+
+def _spaced(count: int, most: int) -> np.ndarray:
+    return np.linspace(0, count - 1, min(count, most)).round().astype(int)
 
 
 def task_weights(posterior: "HyperPosterior", tasks: Tasks) -> np.ndarray:
@@ -113,21 +120,28 @@ def blocks(
 
 
 def density(
-    posterior: "HyperPosterior", z: Tensor, tasks: Tasks, seed: int = 0, gradient: bool = False
+    posterior: "HyperPosterior",
+    z: Tensor,
+    seed: int = 0,
+    *,
+    most: int | None = None,
+    gradient: bool = False,
 ) -> Density:
-    """The density at the rows of z. If `tasks` are only some of the n, they are scaled up to n.
+    """The density at the rows of z. With `most`, from so many tasks, scaled up to all n.
 
     An estimator gets the same random numbers for every row, so that its noise largely cancels
     from the differences between them.
     """
     model, temperatures = posterior.model, posterior.temperatures
+    most = most or temperatures.tasks
+    tasks, chosen = evenly(training_tasks(posterior), most), _spaced(temperatures.tasks, most)
     weights = task_weights(posterior, tasks) * temperatures.tasks / len(tasks)
     terms, score = np.empty((len(z), len(tasks))), torch.zeros_like(z)
 
-    def one(row: Tensor, batch: Batch) -> Tensor:
+    def one(row: Tensor, batch: Batch, positions: Tensor) -> Tensor:
         phi = RunAt(row).call(model.hyper_prior)
         phi = {name: value.to(**model.data.like) for name, value in phi.items()}
-        return posterior.objective(model, phi, batch, temperatures)
+        return posterior.objective(model, model.for_tasks(phi, positions), batch, temperatures)
 
     def slope(value: Tensor, at: Tensor) -> Tensor | float:
         wanted = gradient and value.requires_grad
@@ -137,7 +151,8 @@ def density(
         for rows, positions, batch in blocks(posterior, tasks, len(z)):
             at = z[rows].detach().requires_grad_(gradient)
             with seeded(child_seed(seed, int(positions[0]))):
-                values = model.hypotheses.over(lambda row, b=batch: one(row, b), at)
+                own = partial(one, batch=batch, positions=torch.from_numpy(chosen[positions]))
+                values = model.hypotheses.over(own, at)
             terms[rows, positions] = values.detach().cpu().numpy()
             score[rows] += slope(values @ values.new_tensor(weights[positions]), at)
         at = z.detach().requires_grad_(gradient)

@@ -71,7 +71,7 @@ def loo(posterior: "HyperPosterior", draws: int, seed: int | None) -> LeaveOneOu
             f"Leaving one task out reweights draws and needs {FEWEST_DRAWS} or more, but this fit "
             f'has {len(z)}. Use pacoh.cross_validate(model, tasks), or fit with method="vi".'
         )
-    terms, log_density, _ = density(posterior, z, tasks, seed or 0)
+    terms, log_density, _ = density(posterior, z, seed or 0)
     # Draws from a guide are first corrected to the hyper-posterior (Magnusson et al. 2019).
     correction = log_density - log_guide.ravel() if posterior.method.has_density else 0.0
     rows = []

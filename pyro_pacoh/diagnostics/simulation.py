@@ -61,10 +61,18 @@ def function_moments(model: Model, phis: Sites, batch: Batch) -> tuple[Tensor, T
     """The mean and standard deviation of the function under each prior, at one task's inputs."""
     if model.is_exact:
         empty = Batch(batch.x[:, :0], batch.y[:, :0], batch.mask[:, :0], batch.covariates)
-        mixture = model.condition(phis, empty, batch.y.new_ones(1)).predict(batch)
-        mean = mixture.apply(lambda fn, y: distributions.mean(fn))
-        variance = mixture.apply(lambda fn, y: distributions.variance(fn))
-        return mean[:, 0], (variance - mixture.noise_variance())[:, 0].clamp(min=0).sqrt()
+        adapted = model.condition(phis, empty, batch.y.new_ones(1))
+        mixture, weights = adapted.predict(batch), adapted.log_weights[:, 0].exp()
+
+        def average(values: Tensor) -> Tensor:
+            by_prior = values[:, 0].unflatten(0, weights.shape)
+            return torch.einsum("kl,kl...->k...", weights.to(values), by_prior)
+
+        means = mixture.apply(lambda fn, y: distributions.mean(fn))
+        within = mixture.apply(lambda fn, y: distributions.variance(fn)) - mixture.noise_variance()
+        mean = average(means)
+        between = means - mean.repeat_interleave(weights.shape[1], 0)[:, None]
+        return mean, average(within + between.square()).clamp(min=0).sqrt()
 
     rows = torch.arange(_MANY if model.hypotheses.size() <= _SMALL else _FEW)
 

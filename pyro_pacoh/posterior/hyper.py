@@ -21,7 +21,7 @@ from ..model.base import Model
 from ..model.evidence import Evidence, Exact, ImportanceSampling
 from ..model.objectives import Objective
 from ..model.temperatures import Temperatures
-from ..runtime.isolation import isolated
+from ..runtime.isolation import chosen_seed, isolated
 from ..runtime.tracing import PyroModel, Sites
 from ..settings import check_choice, check_count
 from ..tasks import Episodes, Tasks, group_by_size
@@ -281,9 +281,11 @@ class HyperPosterior:
         fit is repeated with a third of its tasks held out.
         """
         from ..diagnostics.checks.diagnosis import diagnose
+        from ..diagnostics.checks.examination import Examination
         from ..diagnostics.density import with_tasks
 
-        return diagnose(with_tasks(self, tasks), held_out, refit, seed, progress)
+        exam = Examination(with_tasks(self, tasks), held_out, refit, chosen_seed(seed))
+        return diagnose(exam, progress)
 
     def loo(
         self, tasks: Tasks | None = None, *, draws: int = 2000, seed: int | None = 0

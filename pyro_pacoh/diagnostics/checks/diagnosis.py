@@ -6,9 +6,6 @@ from collections.abc import Callable
 from tqdm.auto import tqdm
 
 from ...errors import FitError, PacohWarning
-from ...posterior.hyper import HyperPosterior
-from ...runtime.isolation import chosen_seed
-from ...tasks import Episodes, Tasks
 from . import generalisation, inference
 from .examination import CannotCheckError, Examination
 from .findings import Diagnosis, Finding
@@ -28,15 +25,9 @@ CHECKS: tuple[Callable[[Examination], Finding | None], ...] = (
 )
 
 
-def diagnose(
-    posterior: HyperPosterior,
-    held_out: Tasks | Episodes | None,
-    refit: bool,
-    seed: int | None,
-    progress: bool,
-) -> Diagnosis:
+def diagnose(exam: Examination, progress: bool) -> Diagnosis:
     """See `HyperPosterior.diagnose`."""
-    exam, findings = Examination(posterior, held_out, refit, chosen_seed(seed)), {}
+    findings = {}
     for check in tqdm(CHECKS, "checks", disable=not progress):
         try:
             with warnings.catch_warnings():

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...fitting import _target
+from ...fitting import target_of
 from ...inference.approximation import Approximation
 from ...inference.map import MAP
 from ...inference.method import GradientMethod, Schedule, State
@@ -61,10 +61,10 @@ class Examination:
     def is_large(self) -> bool:
         return self.size > _LARGE
 
-    @cached_property
-    def affordable(self) -> Tasks:
-        """The training tasks, or so many of them that the density stays cheap."""
-        return evenly(self.tasks, max(8, int(_POINTS_FOR_THE_DENSITY / self.tasks.sizes.mean())))
+    @property
+    def affordable(self) -> int:
+        """On how many tasks the density stays cheap."""
+        return max(8, int(_POINTS_FOR_THE_DENSITY / self.tasks.sizes.mean()))
 
     def draw(self, chain: Approximation, count: int) -> tuple[Tensor, np.ndarray]:
         with isolated(self.seed), torch.no_grad():
@@ -73,12 +73,12 @@ class Examination:
 
     def exact_density(self, z: Tensor, gradient: bool = False) -> Density:
         """The density on all tasks: on a sample of them its mode would lie elsewhere."""
-        if len(self.affordable) < len(self.tasks):
+        if self.affordable < len(self.tasks):
             raise CannotCheckError(
                 f"It needs the density on all tasks, which is too slow for {len(self.tasks.x):,} "
                 "points. Check a fit to a sample of the tasks."
             )
-        return density(self.posterior, z, self.tasks, self.seed, gradient)
+        return density(self.posterior, z, self.seed, gradient=gradient)
 
     @cached_property
     def scored_draws(self) -> tuple[np.ndarray, np.ndarray]:
@@ -106,7 +106,8 @@ class Examination:
         posterior, start = self.posterior, self.probe_start
         schedule = Schedule(_PROBE_STEPS, _PROBE_RATE * posterior.schedule.learning_rate)
         with isolated(self.seed):
-            target = _target(posterior, self.tasks, start.method, (start.centre, start.spread))
+            posterior = replace(posterior, tasks=self.tasks)
+            target = target_of(posterior, start.method, (start.centre, start.spread))
             log_joint = target.log_joint
             if power != 1:
                 target = replace(
@@ -143,27 +144,34 @@ class Examination:
         return (prediction.mean - y) / scale
 
     @cached_property
-    def seen_and_unseen(self) -> tuple[Scores, Scores]:
-        """One fit's scores on its own training tasks and on others, with contexts of one size."""
+    def judged(self) -> tuple[HyperPosterior, Tasks | Episodes]:
+        """The fit and the held-out tasks; without any, a refit and the tasks that it left out."""
         self._need_predictions()
-        posterior, seen, unseen = self.posterior, self.tasks, self.held_out
-        if unseen is None:
-            if not self.refit or len(seen) < 2:
-                raise CannotCheckError("It needs tasks that were not fitted. Pass held_out=.")
-            seen, unseen = seen.split(1 / 3, self.seed)
-            options = options_of(posterior, len(seen))
-            if posterior.method.is_sampler:  # a sampler is too slow to repeat for this
-                options |= dict.fromkeys(("method", "steps", "stop_after"))
-            posterior = fit_quietly(options, seen, self.seed)
-        seen = evenly(seen, _TASKS_TO_SCORE)
-        if isinstance(unseen, Episodes):
-            size = int(np.median(posterior.conformed(unseen.context).sizes))
-            own = seen.split_points(np.minimum(size, seen.sizes - 1), seed=self.seed)
-            others = Episodes(*(evenly(part, _TASKS_TO_SCORE) for part in unseen))
-        else:
-            unseen = evenly(posterior.conformed(unseen), _TASKS_TO_SCORE)
-            own, others = (as_episodes(each, None, "random", self.seed) for each in (seen, unseen))
-        return posterior.evaluate(own, seed=self.seed), posterior.evaluate(others, seed=self.seed)
+        if self.held_out is not None:
+            return self.posterior, self.held_out
+        if len(self.tasks) < 2 or not self.refit:
+            raise CannotCheckError("It needs tasks that were not fitted. Pass held_out=.")
+        seen, unseen = self.tasks.split(1 / 3, self.seed)
+        options = options_of(self.posterior, len(seen))
+        if self.posterior.method.is_sampler:  # too slow to repeat for this
+            options |= dict.fromkeys(("method", "steps", "stop_after"))
+        return fit_quietly(options, seen, self.seed), unseen
+
+    @cached_property
+    def unseen_scores(self) -> Scores:
+        posterior, held_out = self.judged
+        episodes = as_episodes(held_out, None, "random", self.seed)
+        some = Episodes(*(evenly(part, _TASKS_TO_SCORE) for part in episodes))
+        return posterior.evaluate(some, seed=self.seed)
+
+    @cached_property
+    def seen_scores(self) -> Scores:
+        """Those of the judged fit on its own training tasks, with contexts of the same size."""
+        posterior, held_out = self.judged
+        seen = evenly(posterior.tasks or self.tasks, _TASKS_TO_SCORE)
+        size = np.median(as_episodes(held_out, None, "random", self.seed).context.sizes)
+        episodes = seen.split_points(np.minimum(int(size), seen.sizes - 1), seed=self.seed)
+        return posterior.evaluate(episodes, seed=self.seed)
 
     def _need_predictions(self) -> None:
         if reason := self.posterior.model.data.facts.get("cannot_predict"):

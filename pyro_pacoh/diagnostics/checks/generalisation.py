@@ -10,7 +10,7 @@ from .findings import Finding
 
 _WEAKER = 0.25  # as a power; it doubles the width of a Gaussian hyper-prior
 _MOST_SENSITIVITY = 0.3
-_MOST_GAP = 1.0  # in nats a point
+_HARMLESS_GAP, _CERTAIN_GAP = 1.0, 3.0  # in nats a point
 _LEVEL, _COVERAGE_SLACK = 0.9, 0.05
 
 
@@ -28,12 +28,12 @@ def hyper_prior(exam: Examination) -> Finding:
 
 def overfitting(exam: Examination) -> Finding:
     """Meta-overfitting: a prior that suits its training tasks far better than new ones."""
-    seen, unseen = map(_nats, exam.seen_and_unseen)
+    seen, unseen = _nats(exam.seen_scores), _nats(exam.unseen_scores)
     gap = np.median(seen) - np.median(unseen)
     # Without overfitting both would vary alike, and with it the unseen tasks' spread is huge.
     error = np.std(seen) * math.sqrt(1 / len(seen) + 1 / len(unseen))
     return Finding.of(
-        gap > max(_MOST_GAP, 3 * error),
+        gap > np.clip(3 * error, _HARMLESS_GAP, _CERTAIN_GAP),
         gap,
         f"The median training task scores {abs(gap):.3g} nats a point "
         f"{'above' if gap > 0 else 'below'} the median of {len(unseen):,} held-out tasks.",
@@ -44,7 +44,7 @@ def overfitting(exam: Examination) -> Finding:
 
 def coverage(exam: Examination) -> Finding | None:
     """Whether 90% intervals hold 90% of the points of held-out tasks."""
-    _, scores = exam.seen_and_unseen
+    scores = exam.unseen_scores
     if "coverage" not in scores:
         return None
     share, shares = scores["pooled_coverage"], scores.per_task["coverage"]

@@ -15,7 +15,9 @@ from .findings import Finding
 from .stein import relative_discrepancy, spread_ratio
 
 _GAIN_A_POINT = 0.03
+_POINTS_FOR_K = 2_500_000
 _LEAST_SPREAD = 0.3
+_ONE_POINT = 0.02  # in units of the hyper-prior's spread
 _MOST_DISCREPANCY = 0.15
 _LEAST_SAMPLE_SIZE = 2.0
 _MOST_DISAGREEMENT = 0.5
@@ -36,9 +38,11 @@ def convergence(exam: Examination) -> Finding | None:
     if posterior.objective.fidelity == "surrogate":
         raise CannotCheckError("The objective has no value to watch. Fit with validation=.")
 
+    most = exam.affordable
+
     def objective(chain: Approximation) -> float:
         z, log_guide = exam.draw(chain, 32)
-        return np.mean(density(posterior, z, exam.affordable, exam.seed).log_density - log_guide)
+        return np.mean(density(posterior, z, exam.seed, most=most).log_density - log_guide)
 
     gain = objective(exam.continued) - objective(exam.probe_start)
     points = task_weights(posterior, exam.tasks) @ exam.tasks.sizes
@@ -59,21 +63,22 @@ def collapse(exam: Examination) -> Finding | None:
         return None
     z, score = exam.scored_draws
     ratio = spread_ratio(z, score)
+    seen = f"The spread is about {ratio:.0%} of what the density calls for."
     is_guide = exam.posterior.method.has_density
     finding = Finding.of(
         ratio < _LEAST_SPREAD,
         ratio,
-        f"The spread is about {ratio:.0%} of what the density calls for.",
+        seen,
         "The guide is too narrow." if is_guide else "The particles have collapsed.",
         "Fit with more steps, or VI(initial_scale=0.3)."
         if is_guide
         else 'Use SVGD(per_coordinate=True), more particles or steps, or method="vi".',
     )
-    # Networks in separate modes have small gradients too, but they are not close together.
-    apart = np.median(z.std(0) / exam.chain.spread.cpu().numpy()) > _LEAST_SPREAD
+    # A few networks never span their density. As an ensemble they still help, if they differ.
+    apart = np.sqrt(np.mean(z.var(0) / exam.chain.spread.cpu().numpy() ** 2)) > _ONE_POINT
     if exam.is_large and apart and not is_guide and finding.status == "warning":
-        message = "The particles lie apart, each near a mode, as the members of an ensemble do."
-        return Finding("note", message, ratio)
+        message = "The particles differ, but understate the uncertainty about the prior."
+        finding = _excused_if_large(exam, replace(finding, message=f"{message} {seen}"))
     return finding
 
 
@@ -96,7 +101,10 @@ def pareto_k(exam: Examination) -> Finding | None:
     """The tail of the ratios p/q, which is heavy if the guide misses mass (Yao et al. 2018)."""
     if not exam.posterior.method.has_density or not _has_spread(exam):
         return None
-    z, log_guide = exam.draw(exam.chain, 100 if exam.is_large else 2000)
+    # k is noisy: its standard error is about 0.2 at 2,000 draws, and 0.1 at 16,000.
+    cost = len(exam.tasks.x) * (1 if exam.posterior.objective.fidelity == "exact" else 4)
+    count = 100 if exam.is_large else min(16_000, max(500, _POINTS_FOR_K // cost))
+    z, log_guide = exam.draw(exam.chain, count)
     _, k = pareto_smooth(exam.exact_density(z).log_density - log_guide)
     finding = Finding.of(
         k > HIGHEST_K,
@@ -153,14 +161,16 @@ def mixing(exam: Examination) -> Finding | None:
     z, _ = draws_by_chain(exam.posterior, 1000, exam.seed)
     if len(z) < 2 or z.shape[1] < 4:
         raise CannotCheckError("It needs several chains of several draws. Fit with chains=4.")
-    terms = density(exam.posterior, z.flatten(0, 1), evenly(exam.tasks, 16), exam.seed).terms
+    most = min(exam.affordable, 16)
+    terms = density(exam.posterior, z.flatten(0, 1), exam.seed, most=most).terms
     series = [each for each in terms.T.reshape(-1, *z.shape[:2]) if np.ptp(each) > 0]
     r_hat = max((float(arviz().rhat(each)) for each in series), default=math.inf)
     size = min((float(arviz().ess(each)) for each in series), default=0.0)
     return Finding.of(
         not (r_hat <= _HIGHEST_R_HAT and size >= _FEWEST_EFFECTIVE_DRAWS),
         r_hat,
-        f"The tasks' evidences have R-hat up to {r_hat:.3g}, and {size:.0f} or more effective draws.",
+        f"The tasks' evidences have R-hat up to {r_hat:.3g}, and at least {size:.0f} effective "
+        "draws.",
         "The chains have not mixed.",
         "Fit with more steps.",
     )

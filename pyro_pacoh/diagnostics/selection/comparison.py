@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -58,7 +59,8 @@ def compare(
 
     Args:
         candidates: by name, each a model, a dict of options for `fit` such as
-            `{"model": GP(), "method": "vi"}`, or a posterior, whose settings are used.
+            `{"model": GP(), "method": "vi"}`, or a posterior. That is scored as it is on
+            `held_out` tasks, and in folds is fitted again with its own settings.
         held_out: other tasks to score on. Without them `tasks` are cross-validated in `folds`.
         options: those of `fit` that all candidates share. The rest is as in `cross_validate`.
 
@@ -70,7 +72,10 @@ def compare(
     check_level(level)
     named = _named(candidates)
     parts = splits(tasks, held_out, folds, context_size, by, chosen_seed(seed))
-    rows: list[tuple[str, Scorer, Candidate]] = [(n, fit_and_score, c) for n, c in named.items()]
+    rows: list[tuple[str, Scorer, Candidate]] = []
+    for name, candidate in named.items():
+        is_ready = held_out is not None and isinstance(candidate, HyperPosterior)
+        rows.append((name, partial(_score, candidate) if is_ready else fit_and_score, candidate))
     rows += [(ALONE, score_alone, rows[0][2]), (POOLED, score_pooled, rows[0][2])]
     jobs = [
         (scorer, _options(name, candidate, options, len(split.train)), split, level)
@@ -94,6 +99,10 @@ def gathered(parts: Sequence[Scores | FitError]) -> Scores | FitError:
     """The scores of all folds, or the first failure."""
     failures = [part for part in parts if isinstance(part, FitError)]
     return failures[0] if failures else joined([p for p in parts if isinstance(p, Scores)])
+
+
+def _score(posterior: Any, options: Options, split: Split, level: float) -> Scores:
+    return posterior.evaluate(split.test, level=level, seed=split.seed)
 
 
 def _named(candidates: Any) -> dict[str, Candidate]:
@@ -148,8 +157,8 @@ def _table(outcomes: Mapping[str, Scores | FitError]) -> pd.DataFrame:
         if have := {name: each[score] for name, each in scored.items() if score in each}:
             columns[shown] = pd.Series(have)
     key = next(score for score in _RANKING if all(score in each for each in scored.values()))
-    table = Table(columns, pd.Index(list(outcomes), name="model"))
-    table.sort_values(key, ascending=not _RANKING[key], kind="stable", inplace=True)
+    rows = pd.DataFrame(columns, pd.Index(list(outcomes), name="model"))
+    table = Table(rows.sort_values(key, ascending=not _RANKING[key], kind="stable"))
     count = len(next(iter(scored.values())).per_task)
     notes = [f"{count:,} held-out tasks, ranked by {key}. _diff is from the best; _se is paired."]
     if key != "log_density":

@@ -21,7 +21,7 @@ from ..metrics import Scores, as_episodes
 # The arguments of `fit` by name, with the model among them and without the tasks.
 Options = Mapping[str, Any]
 
-_NOT_OPTIONS = ("tasks", "progress", "checkpoint")
+_NOT_OPTIONS = ("tasks", "progress", "checkpoint", "executor", "distributed")
 
 
 class Split(NamedTuple):

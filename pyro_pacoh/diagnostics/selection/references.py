@@ -53,21 +53,15 @@ def score_pooled(options: Options, split: Split, level: float) -> Scores:
     The points are dealt out anew among the tasks, which leaves nothing to tell one from another.
     A new task's context is then a random sample of the training points, in place of its own.
     """
-    train, stream = split.train, np.random.default_rng(split.seed)
-    order = torch.from_numpy(stream.permutation(len(train.x)))
-    dealt = replace(train, x=train.x[order], y=train.y[order])
+    train, points = split.train, len(split.train.x)
+    order = np.random.default_rng(split.seed).permutation(points)
+    dealt = train._subset(order, train.sizes, np.arange(len(train)))
     posterior = fit_quietly(options, dealt, split.seed)
     query = posterior.conformed(split.test.query)
-    size = min(len(train.x), max(_POOLED_CONTEXT, int(np.median(train.sizes))))
-    sample = (np.arange(len(query))[:, None] * size + np.arange(size)).ravel() % len(train.x)
-    context = Tasks.from_flat(
-        dealt.x[sample],
-        dealt.y[sample],
-        np.full(len(query), size),
-        train.schema,
-        labels=query.labels,
-        covariates=query.covariates,
-    )
+    size = min(points, max(_POOLED_CONTEXT, int(np.median(train.sizes))))
+    sample = order[np.arange(len(query) * size) % points]
+    context = train._subset(sample, np.full(len(query), size), np.zeros(len(query), int))
+    context = replace(context, labels=query.labels, covariates=query.covariates)
     return posterior.evaluate(Episodes(context, query), level=level, seed=split.seed)
 
 

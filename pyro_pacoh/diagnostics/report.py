@@ -1,0 +1,200 @@
+"""A fit as one self-contained HTML page."""
+
+import base64
+import io
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from html import escape
+from importlib.resources import files
+from pathlib import Path
+from string import Template
+from typing import Any
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from .. import plots
+from ..errors import InputError, PacohError
+from ..posterior.hyper import HyperPosterior
+from ..runtime.isolation import chosen_seed
+from ..runtime.jobs import run_jobs
+from ..tasks import Episodes, Tasks
+from .checks.diagnosis import diagnose
+from .checks.examination import CannotCheckError, Examination
+from .checks.findings import Diagnosis
+from .density import evenly, with_tasks
+from .metrics import as_episodes
+from .selection.comparison import ALONE, compare
+from .selection.references import unlearned
+
+_THIS = "this prior"
+_TASKS_IN_A_PICTURE = 200
+_DOTS_AN_INCH = 130
+
+
+@dataclass(frozen=True)
+class _Picture:
+    title: str
+    caption: str
+    draw: Callable[..., Any]
+
+
+def report(
+    posterior: HyperPosterior,
+    path: str | os.PathLike[str],
+    tasks: Tasks | None = None,
+    *,
+    held_out: Tasks | Episodes | None = None,
+    folds: int = 3,
+    context_size: float | None = None,
+    by: str = "random",
+    seed: int | None = 0,
+    executor: Executor | None = None,
+    progress: bool = True,
+) -> Diagnosis:
+    """Write a page with the summary, the verdicts, the comparison and the plots of a fit.
+
+    The page holds its pictures, runs no script and fetches nothing. The verdicts are returned.
+
+    Args:
+        tasks: the training tasks, for a loaded posterior. Without them the page is shorter.
+        held_out: other tasks to judge the fit on. Without them it is repeated in `folds`.
+            The rest is as in `compare`.
+    """
+    path, seed, posterior = Path(path), chosen_seed(seed), with_tasks(posterior, tasks)
+    if path.is_dir() or not path.parent.is_dir():
+        raise InputError(f"{path} cannot be written. Name a file in a folder that exists.")
+    tasks, judged, episodes = posterior.tasks, posterior, None
+    comparison = _note("It needs the training tasks, of which there must be two or more.")
+    if held_out is not None:
+        episodes = as_episodes(held_out, context_size, by, seed)
+        episodes = Episodes(*map(posterior.conformed, episodes))
+    if tasks is not None and (episodes or len(tasks) > 1):
+        size = None if episodes else context_size
+        shared: dict[str, Any] = {
+            "by": by,
+            "seed": seed,
+            "executor": executor,
+            "progress": progress,
+        }
+        table = compare(
+            {_THIS: posterior}, tasks, held_out=episodes, folds=folds, context_size=size, **shared
+        )
+        comparison = _table(table)
+    exam = Examination(posterior, episodes, True, seed)
+    diagnosis = diagnose(exam, progress)
+    if episodes is None:
+        with suppress(CannotCheckError):
+            judged, rest = exam.judged
+            episodes = as_episodes(rest, context_size, by, seed)
+
+    jobs = [(picture,) for picture in _pictures(posterior, judged, episodes, by, seed)]
+    schema = posterior.model.data.schema
+    inputs = ", ".join(schema.x_columns[:3]) + ", …" * (len(schema.x_columns) > 3)
+    page = Template(files(__package__).joinpath("report.html").read_text("utf-8")).substitute(
+        title=escape(f"A prior for {', '.join(schema.y_columns)} from {inputs or 'images'}"),
+        description=escape("\n".join(line.strip() for line in repr(posterior).splitlines()[1:])),
+        headline=escape(diagnosis.headline),
+        verdicts=_verdicts(diagnosis),
+        comparison=comparison,
+        summary=_table(posterior.summary()),
+        pictures="\n".join(run_jobs(_figure, jobs, None, "pictures" if progress else None)),
+    )
+    path.write_text(page, "utf-8")
+    return diagnosis
+
+
+def _pictures(
+    posterior: HyperPosterior, judged: HyperPosterior, episodes: Episodes | None, by: str, seed: int
+) -> Iterator[_Picture]:
+    """`judged` is the fit that has not seen `episodes`."""
+    tasks = posterior.tasks
+    if tasks is not None:
+        yield _Picture("The tasks", "The training data.", partial(plots.tasks, tasks))
+        yield _Picture(
+            "Before the fit",
+            "Functions that the model allows. They should span the data.",
+            partial(plots.prior, posterior.model, tasks, seed=seed),
+        )
+    yield _Picture(
+        "The learned prior",
+        "What a new task may look like before any of its points is seen.",
+        partial(plots.prior, posterior, seed=seed),
+    )
+    yield _Picture("The run", "It should level off.", partial(plots.history, posterior))
+    if tasks is not None:
+        yield _Picture(
+            "Shrinkage",
+            "A posterior follows its task's points only as far as they are convincing.",
+            partial(plots.shrinkage, posterior),
+        )
+    if episodes is not None:
+        shown = Episodes(*(evenly(part, _TASKS_IN_A_PICTURE) for part in episodes))
+        refit = "" if judged is posterior else " From a refit with a third of the tasks held out."
+        yield _Picture(
+            "Calibration",
+            "Below the diagonal, predictions are overconfident." + refit,
+            partial(plots.calibration, judged, shown, seed=seed),
+        )
+        both = {_THIS: judged, ALONE: unlearned(judged, seed)}
+        yield _Picture(
+            "What the prior is worth",
+            "The score on held-out tasks as their context grows." + refit,
+            partial(plots.learning_curve, both, shown, by=by, seed=seed),
+        )
+        first = shown.context[0]
+        adapted = judged.adapt_many(shown.context[[0]])[0]
+        yield _Picture(
+            "A new task",
+            f"The prediction for the held-out task {first.label}." + refit,
+            partial(plots.prediction, adapted, shown.query),
+        )
+    if tasks is not None:
+        yield _Picture(
+            "The training tasks' posteriors",
+            "Each lies between the task's own points and the prior.",
+            partial(plots.task_posteriors, posterior, most=6),
+        )
+    yield _Picture(
+        "What the tasks taught",
+        "In the model's units. Where the two agree, the tasks said little.",
+        partial(plots.hyper_posterior, posterior, seed=seed),
+    )
+
+
+def _figure(picture: _Picture) -> str:
+    """A picture that does not apply to this model or data leaves its reason in its place."""
+    figure, image = Figure(), io.BytesIO()
+    try:
+        picture.draw(ax=figure)
+    except PacohError as reason:
+        return f"<figure><h3>{escape(picture.title)}</h3>{_note(reason)}</figure>"
+    figure.savefig(image, format="png", dpi=_DOTS_AN_INCH, metadata={"Software": None})
+    source = "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
+    return (
+        f'<figure class="{"wide" if len(figure.axes) > 1 else ""}"><h3>{escape(picture.title)}</h3>'
+        f'<img src="{source}" alt="{escape(picture.title)}">'
+        f"<figcaption>{escape(picture.caption)}</figcaption></figure>"
+    )
+
+
+def _verdicts(diagnosis: Diagnosis) -> str:
+    return "\n".join(
+        f'<tr><td><span class="status {finding.status}">{finding.status}</span></td>'
+        f"<th>{escape(name)}</th>"
+        f"<td>{escape(finding.message)} <strong>{escape(finding.advice)}</strong></td></tr>"
+        for name, finding in diagnosis.items()
+    )
+
+
+def _table(table: pd.DataFrame) -> str:
+    html = table.to_html(border=0, na_rep="–", float_format="{:.4g}".format, index_names=False)
+    return f'<div class="scroll">{html}</div>' + "".join(map(_note, table.attrs.get("notes", ())))
+
+
+def _note(text: object) -> str:
+    return f'<p class="aside">{escape(str(text))}</p>'

@@ -1,0 +1,57 @@
+"""The tasks themselves."""
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from ..diagnostics.density import evenly
+from ..model.base import check_training_tasks
+from ..settings import check_count
+from ..tasks import Tasks
+from .canvas import COLOURS, GREY, MARKERS, Input, Output, Place, legend, panels, text
+
+_NAMED_TASKS = 4
+_MOST_POINTS = 5000
+
+
+def tasks(
+    tasks: Tasks,
+    *,
+    x: str | None = None,
+    y: str | None = None,
+    most: int = 60,
+    ax: Place = None,
+) -> Axes:
+    """The points of up to `most` tasks against the input `x`; a few tasks are picked out.
+
+    >>> import pyro_pacoh as pacoh
+    >>> tasks(pacoh.datasets.Sinusoid().tasks()).get_xlabel()
+    'x'
+    """
+    check_count("most", most)
+    check_training_tasks(tasks[tasks.sizes > 0] if isinstance(tasks, Tasks) else tasks)
+    schema, shown = tasks.schema, evenly(tasks, most)
+    along, output = Input.named(schema, x), Output.named(schema, y)
+    (axes,) = panels(ax)
+    is_curve = len(schema.inputs) == 1 and along.is_continuous and not schema.classes
+    for i, task in enumerate(shown):
+        order = np.argsort(along.of(task.x), kind="stable")
+        style: dict = {"color": GREY, "alpha": 0.45, "marker": ".", "markersize": 3}
+        if i < _NAMED_TASKS:
+            label = f"{text(schema.task_column or 'task')} {text(task.label)}"
+            style = {"color": COLOURS[i], "marker": MARKERS[i], "markersize": 4, "zorder": 3}
+            style["label"] = label
+        width = (1.2 if i < _NAMED_TASKS else 0.6) * is_curve
+        axes.plot(along.of(task.x)[order], output.of(task.y)[order], linewidth=width, **style)
+    along.label(axes.xaxis)
+    axes.set_ylabel(output.name)
+    if schema.classes:
+        axes.set_yticks(range(len(schema.classes)), list(map(text, schema.classes)))
+    legend([axes])
+    return axes
+
+
+def scatter_all(axes: Axes, tasks: Tasks, along: Input, output: Output) -> None:
+    """The points of all tasks, as a grey backdrop."""
+    step = max(1, len(tasks.x) // _MOST_POINTS)
+    x, y = along.of(tasks.x[::step]), output.of(tasks.y[::step])
+    axes.plot(x, y, ".", color=GREY, markersize=4, alpha=0.7, label="training points", zorder=1)

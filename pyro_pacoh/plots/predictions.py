@@ -1,0 +1,234 @@
+"""Adapted tasks: one in detail, or the training tasks side by side."""
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from ..diagnostics import simulation
+from ..diagnostics.density import evenly, training_tasks
+from ..diagnostics.metrics import check_level, task_means
+from ..errors import InputError
+from ..posterior.hyper import HyperPosterior
+from ..posterior.prediction import Prediction
+from ..posterior.task import TaskPosterior
+from ..settings import check_count
+from ..tasks import Tasks
+from .canvas import (
+    BLUE,
+    COLOURS,
+    DASHES,
+    GREY,
+    INK,
+    MARKERS,
+    ORANGE,
+    Input,
+    Output,
+    Place,
+    legend,
+    panels,
+    returned,
+    text,
+)
+
+_GRID, _SURFACE_GRID = 120, 36
+_MOST_SLICES = 6
+
+
+def prediction(
+    adapted: TaskPosterior,
+    tasks: Tasks | None = None,
+    *,
+    x: str | None = None,
+    y: str | None = None,
+    level: float = 0.9,
+    ax: Place = None,
+) -> Axes | np.ndarray:
+    """An adapted task's prediction with its context points.
+
+    One input gives a curve with bands. Two give surfaces of the mean and the spread. More give a
+    slice along each of the first six, through the context's medians; `x` asks for one slice.
+    The inputs range over those of the context and of `tasks`, by default the training tasks.
+    """
+    if not isinstance(adapted, TaskPosterior):
+        raise InputError(f"Expected posterior.adapt(x, y), not {type(adapted).__name__}.")
+    check_level(level)
+    posterior, context, schema = adapted.posterior, adapted.context, adapted.context.schema
+    first, output = Input.named(schema, x), Output.named(schema, y)
+    tasks = posterior.tasks if tasks is None else posterior.conformed(tasks)
+    known = simulation.known_inputs(posterior.model, tasks)
+    span = np.concatenate([context.x.numpy(), *([known[0]] if known else [])])
+    if not len(span):
+        raise InputError("Neither the prior nor the context gives a range of inputs. Pass tasks.")
+    inputs = [first] if x else [Input(schema, i) for i in range(len(schema.inputs))][:_MOST_SLICES]
+    if len(inputs) == 2 and all(each.is_continuous for each in inputs) and np.ptp(span, 0).all():
+        return _surfaces(adapted, span, inputs, output, ax)
+    all_axes = panels(ax, len(inputs))
+    for axes, along in zip(all_axes, inputs, strict=True):
+        grid = _slice(span, context, along)
+        _curve(axes, _predict(adapted, grid), grid, context, along, output, level)
+    legend(all_axes)
+    return returned(all_axes)
+
+
+def task_posteriors(
+    posterior: HyperPosterior,
+    tasks: Tasks | None = None,
+    *,
+    x: str | None = None,
+    y: str | None = None,
+    most: int = 9,
+    level: float = 0.9,
+    ax: Place = None,
+) -> Axes | np.ndarray:
+    """For each of `most` training tasks, its posterior between its points and the prior."""
+    check_count("most", most)
+    check_level(level)
+    tasks = training_tasks(posterior) if tasks is None else posterior.conformed(tasks)
+    shown, schema = evenly(tasks, most), tasks.schema
+    along, output = Input.named(schema, x), Output.named(schema, y)
+    own, unadapted = posterior.adapt_many(shown), posterior.adapt_many(_emptied(shown))
+    all_axes = panels(ax, len(shown))
+    for i, axes in enumerate(all_axes):
+        grid = _slice(tasks.x.numpy(), shown[[i]], along)
+        predicted = _predict(own[i], grid)
+        _curve(axes, predicted, grid, shown[[i]], along, output, level)
+        if predicted.kind != "classes" or len(predicted.classes) == 2:
+            mean = output.of(_predict(unadapted[i], grid).mean)
+            axes.plot(along.of(grid), mean, "--", color=ORANGE, label="the prior's mean")
+        axes.set_title(
+            f"{text(schema.task_column or 'task')} {text(shown[i].label)}", size="medium"
+        )
+        if i:
+            axes.sharey(all_axes[0])
+    all_axes[0].autoscale()
+    legend(all_axes)
+    return returned(all_axes)
+
+
+def shrinkage(
+    posterior: HyperPosterior,
+    tasks: Tasks | None = None,
+    *,
+    y: str | None = None,
+    most: int = 24,
+    ax: Place = None,
+) -> Axes:
+    """How far each training task's points lie from the prior, and how far its posterior follows."""
+    check_count("most", most)
+    tasks = training_tasks(posterior) if tasks is None else posterior.conformed(tasks)
+    shown, output = evenly(tasks[tasks.sizes > 0], most), Output.named(tasks.schema, y)
+    if len(tasks.schema.classes or ()) > 2:
+        raise InputError("Several classes have no mean to shrink. Use plots.task_posteriors.")
+    before, after = (
+        task_means(output.of(posterior.adapt_many(contexts).predict(shown).mean), shown)
+        for contexts in (_emptied(shown), shown)
+    )
+    seen = task_means(output.of(shown.y), shown) - before
+    order, rows = np.argsort(seen), np.arange(len(shown))
+    seen, fitted = seen[order], (after - before)[order]
+    (axes,) = panels(ax)
+    axes.axvline(0, color=ORANGE, linestyle="--", label="the prior")
+    axes.hlines(rows, seen, fitted, GREY)
+    axes.plot(seen, rows, "o", color=INK, markerfacecolor="white", label="the task's points")
+    axes.plot(fitted, rows, "o", color=BLUE, markersize=4, label="its posterior")
+    labels = zip(shown.labels[order], shown.sizes[order], strict=True)
+    axes.set_yticks(rows, [f"{text(label)} ({size})" for label, size in labels], size="x-small")
+    axes.set_xlabel(f"mean {output.name}, less the prior's mean at the same inputs")
+    axes.set_ylabel(f"{text(tasks.schema.task_column or 'task')} (points)")
+    legend([axes])
+    return axes
+
+
+def _emptied(tasks: Tasks) -> Tasks:
+    return tasks.select_points(np.zeros(len(tasks.x), bool))
+
+
+def _predict(adapted: TaskPosterior, grid: np.ndarray) -> Prediction:
+    context = adapted.context
+    return adapted.predict(simulation.task_at(context.schema, grid, context.covariates).x)
+
+
+def _slice(span: np.ndarray, context: Tasks, along: Input) -> np.ndarray:
+    """A sweep of one input over `span`, with the others typical of the context."""
+    schema, own = context.schema, simulation.features_of(context.schema, along.position)
+    grid = simulation.sweep(schema, span, along.position, _GRID)
+    if len(context.x):
+        swept = grid[:, own].copy()
+        grid[:] = simulation.typical_input(schema, context.x.numpy())
+        grid[:, own] = swept
+    return grid
+
+
+def _curve(
+    axes: Axes,
+    predicted: Prediction,
+    grid: np.ndarray,
+    context: Tasks,
+    along: Input,
+    output: Output,
+    level: float,
+) -> None:
+    places, seen, y = along.of(grid), along.of(context.x), output.of(context.y)
+    along.label(axes.xaxis)
+    axes.set_ylabel(output.name)
+    if predicted.kind == "classes" and len(predicted.classes) > 2:
+        for i, shares in enumerate(output.of(predicted.probabilities).T):
+            colour, label = COLOURS[i % len(COLOURS)], output.probability_of(i)
+            axes.plot(places, shares, DASHES[i % len(DASHES)], color=colour, label=label)
+            axes.plot(seen[y == i], np.ones((y == i).sum()), MARKERS[i % len(MARKERS)], c=colour)
+        axes.set(ylabel="probability", ylim=(-0.04, 1.04))
+        return
+    if predicted.kind == "classes":
+        axes.set(ylabel=output.probability_of(1), ylim=(-0.04, 1.04))
+    style = "-" if along.is_continuous else "D"
+    axes.plot(places, output.of(predicted.mean), style, color=BLUE, label="mean")
+    if predicted.kind in ("continuous", "counts"):
+        for share, alpha in ((level, 0.18), (0.5, 0.3))[: 1 + (level > 0.5)]:
+            lower, upper = map(output.of, predicted.interval(share))
+            band: dict = {"color": BLUE, "alpha": alpha, "label": f"{100 * share:g}% interval"}
+            if along.is_continuous:
+                axes.fill_between(places, lower, upper, linewidth=0, **band)
+            else:
+                axes.vlines(places, lower, upper, linewidth=10, **band)
+    # Off the slice a point need not lie near the curve, so it is drawn faintly.
+    faint = len(context.schema.inputs) > 1
+    if len(y):
+        label = "context, projected" if faint else "context"
+        size, alpha = (3, 0.45) if faint else (4.5, 1.0)
+        axes.plot(seen, y, "o", color=INK, markersize=size, alpha=alpha, label=label)
+
+
+def _surfaces(
+    adapted: TaskPosterior, span: np.ndarray, inputs: list[Input], output: Output, ax: Place
+) -> Axes | np.ndarray:
+    context, shape = adapted.context, (_SURFACE_GRID, _SURFACE_GRID)
+    sides = np.linspace(span.min(0), span.max(0), _SURFACE_GRID).T
+    grid = np.stack(np.meshgrid(*sides), -1).reshape(-1, 2)
+    predicted = _predict(adapted, grid)
+    if predicted.kind == "classes":
+        shares = output.of(predicted.probabilities).T
+        chosen = [1] if len(shares) == 2 else range(min(len(shares), _MOST_SLICES))
+        fields = {output.probability_of(i): (shares[i], "viridis") for i in chosen}
+    else:
+        fields = {f"mean of {output.name}": (output.of(predicted.mean), "viridis")}
+        if predicted.kind != "point":
+            fields[f"standard deviation of {output.name}"] = (
+                output.of(predicted.stddev),
+                "cividis",
+            )
+    all_axes = panels(ax, len(fields))
+    places, seen = ([each.of(x) for each in inputs] for x in (grid, context.x))
+    for axes, (name, (values, colours)) in zip(all_axes, fields.items(), strict=True):
+        surface = np.ma.masked_invalid(values).reshape(shape)
+        drawn = axes.contourf(*(p.reshape(shape) for p in places), surface, 12, cmap=colours)
+        axes.figure.colorbar(drawn, ax=axes, label=name)
+        y = output.of(context.y)
+        groups = {"context": np.ones(len(y), bool)}
+        if predicted.kind == "classes":
+            groups = {f"class {text(c)}": y == i for i, c in enumerate(predicted.classes)}
+        for i, (label, own) in enumerate(groups.items()):
+            marker, face = MARKERS[i % len(MARKERS)], ("white", ORANGE, INK)[i % 3]
+            axes.plot(seen[0][own], seen[1][own], marker, c=INK, mfc=face, ms=5, label=label)
+        inputs[0].label(axes.xaxis)
+        inputs[1].label(axes.yaxis)
+    legend(all_axes)
+    return returned(all_axes)
