@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import pyro
 import pyro.distributions as dist
 import torch
-from pyro.distributions.util import sum_rightmost
 from torch import Tensor
 
 from ..runtime.batching import over_rows
@@ -95,13 +94,11 @@ def as_guide(model: PyroModel, draw: Callable[[], tuple[Tensor, Tensor]]) -> Pyr
         frames = {frame.name: frame for site in run.latent.values() for frame in site.plates}
         plates = {name: pyro.plate(name, f.size, dim=f.dim) for name, f in frames.items()}
         for name, site in run.latent.items():
-            events = len(site.fn.event_shape)
-            jacobian = run.log_jacobians.get(name, z.new_zeros(site.fn.batch_shape))
-            jacobian = sum_rightmost(jacobian, jacobian.dim() - len(site.fn.batch_shape))
+            fn = dist.Delta(site.value, -run.log_jacobian(name), len(site.fn.event_shape))
             with ExitStack() as stack:
                 for frame in site.plates:
                     stack.enter_context(plates[frame.name])
-                pyro.sample(name, dist.Delta(site.value, -jacobian, events))
+                pyro.sample(name, fn)
         return {name: site.value for name, site in run.latent.items()}
 
     return guide

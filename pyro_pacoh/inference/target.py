@@ -46,10 +46,12 @@ class Target:
         `vectorize=None`, `vmap` is tried before a loop.
         """
         centre, spread = frame or frame_of(model)
+        sizes: list[int] = []
 
         def log_joint(z: Tensor) -> Tensor:
-            run = RunAt(z)
+            run = RunAt(z, sizes)
             run.call(model)
+            sizes[:] = run.sizes
             return run.log_joint()
 
         if vectorize is None:

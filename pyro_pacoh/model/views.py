@@ -59,25 +59,25 @@ class MetaTarget:
         """Run the model, on the tasks at `indices` if they are given."""
         phi = self.model.hyper_prior()
         if indices is not None:
-            positions, batches, scale = self._grouped(np.asarray(indices))
+            positions, batches = self._grouped(np.asarray(indices))
         elif self.batch_size is None or self.batch_size >= len(self.tasks):
-            positions, batches, scale = self._all_tasks
+            positions, batches = self._all_tasks
         else:
-            positions, batches, scale = self._grouped(self._subsample(self.batch_size))
+            positions, batches = self._grouped(self._subsample(self.batch_size))
         # Outside the plate, so that the plates of the user's likelihood get their usual axes.
         with pyro.poutine.block(), validation(False), self._noise():
-            cast = {name: value.to(**self.model.data.like) for name, value in phi.items()}
-            groups = positions.split([len(batch.x) for batch in batches])
-            phis = (self.model.for_tasks(cast, group) for group in groups)
-            factors = torch.cat(list(map(self._factors, phis, batches)))
+            like = self.model.data.like
+            cast = {
+                name: v if v.dtype == like["dtype"] else v.to(**like) for name, v in phi.items()
+            }
+            parts = [
+                weights * self.objective(self.model, cast, batch, self.temperatures)
+                for batch, weights in batches
+            ]
         subsample = positions if len(positions) < len(self.tasks) else None
         with pyro.plate("tasks", len(self.tasks), subsample=subsample):
-            pyro.factor("evidence", factors if self.shard is None else scale * factors)
+            pyro.factor("evidence", parts[0] if len(parts) == 1 else torch.cat(parts))
         return phi
-
-    def _factors(self, phi: Sites, batch: Batch) -> Tensor:
-        values = self.objective(self.model, phi, batch, self.temperatures)
-        return self.temperatures.weights(batch.sizes) * values
 
     def _noise(self) -> Any:
         if self.fixed_noise:
@@ -92,17 +92,18 @@ class MetaTarget:
         return np.array(stream.sample(range(len(self.tasks)), count))
 
     @cached_property
-    def _all_tasks(self) -> tuple[Tensor, list[Batch], float]:
+    def _all_tasks(self) -> tuple[Tensor, list[tuple[Batch, Tensor]]]:
         return self._grouped(np.arange(len(self.tasks)))
 
-    def _grouped(self, indices: np.ndarray) -> tuple[Tensor, list[Batch], float]:
-        """The positions and batches of our share of `indices`, and that share over an even one."""
+    def _grouped(self, indices: np.ndarray) -> tuple[Tensor, list[tuple[Batch, Tensor]]]:
+        """The positions of our share of `indices`, and its batches with their tasks' weights."""
         shard = self.shard or Shard(0, 1)
         own = indices[shard.rank :: shard.count]
         groups = group_by_size(self.tasks.sizes[own], pad=self.model.hypotheses.can_pad)
         batches = [self.model.data.batch(self.tasks, own[group]) for group in groups]
-        scale = len(own) * shard.count / len(indices)
-        return torch.from_numpy(own[np.concatenate(groups)]), batches, scale
+        share = len(own) * shard.count / len(indices)  # 1 if the shards are of one size
+        weighted = [(batch, share * self.temperatures.weights(batch.sizes)) for batch in batches]
+        return torch.from_numpy(own[np.concatenate(groups)]), weighted
 
 
 def gibbs_model(

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_flatten, tree_map
 
 Randomness = Literal["same", "different"]
 
@@ -21,9 +21,12 @@ def over_rows(
     Arguments and results are tensors, or tuples and dicts of them. With the same randomness every
     row sees the same draws, so particles are compared on one batch of tasks.
     """
-    rows = len(tree_leaves(arguments)[0])
+    leaves, layout = tree_flatten(arguments)
+    rows = len(leaves[0])
     if vectorize and rows > 1:
-        return torch.func.vmap(function, randomness=randomness)(*arguments)
+        # vmap is slow to take nested arguments apart.
+        flat = torch.func.vmap(lambda *row: function(*layout.unflatten(row)), randomness=randomness)
+        return flat(*leaves)
     stream = torch.get_rng_state() if randomness == "same" and rows > 1 else None
     results = []
     for row in range(rows):

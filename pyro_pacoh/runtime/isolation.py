@@ -14,6 +14,12 @@ from ..settings import check_count
 
 # Pyro's handler stack and torch's random stream belong to the process, not to a thread.
 _LOCK = threading.RLock()
+_SWITCHES = (
+    "validate_distributions_pyro",
+    "validate_distributions_torch",
+    "validate_infer",
+    "validate_poutine",
+)
 
 
 @contextmanager
@@ -47,8 +53,8 @@ def seeded(seed: int) -> Iterator[None]:
 @contextmanager
 def validation(enabled: bool) -> Iterator[None]:
     """Switch the checks of Pyro and torch, whose branches on values `vmap` cannot take."""
-    switches = ("distributions_pyro", "distributions_torch", "infer", "poutine")
-    with pyro.settings.context(**{f"validate_{name}": enabled for name in switches}):
+    changes = {name: enabled for name in _SWITCHES if pyro.settings.get(name) != enabled}
+    with pyro.settings.context(**changes):
         yield
 
 

@@ -4,21 +4,33 @@ The latent sites of a model, each mapped to the real line and taken in order, fo
 called z throughout. Supports are read during the run, so one may depend on an earlier site.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import pyro.distributions as dist
 import torch
-from pyro.distributions.util import scale_and_mask
+from pyro.distributions.util import scale_and_mask, sum_rightmost
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.distributions import Distribution, MixtureSameFamily, Transform, biject_to
+from torch.distributions import (
+    Distribution,
+    Independent,
+    LogNormal,
+    MixtureSameFamily,
+    Transform,
+    biject_to,
+)
 
 from ..errors import ModelError
 from . import distributions
 
 Sites = dict[str, Tensor]
 PyroModel = Callable[[], Any]
+
+_GAUSSIAN = (dist.Normal, dist.LogNormal)  # in unconstrained space
+_SQRT_2PI = math.sqrt(2 * math.pi)
 
 
 class Site(NamedTuple):
@@ -62,8 +74,7 @@ class Run(Messenger):
 
     def unconstrained(self) -> Tensor:
         """The vector z of the latent values."""
-        parts = [to_support(name, s.fn).inv(s.value) for name, s in self.latent.items()]
-        return torch.cat([part.reshape(-1) for part in parts])
+        return _flat([to_support(name, s.fn).inv(s.value) for name, s in self.latent.items()])
 
     def _process_message(self, message: dict[str, Any]) -> None:
         message["stop"] = True
@@ -100,29 +111,57 @@ class RunGiven(Run):
 
 
 class RunAt(Run):
-    """A run at the unconstrained vector z."""
+    """A run at the unconstrained vector z.
 
-    def __init__(self, z: Tensor) -> None:
+    `sizes` are those of the latent sites in z. With them, z is cut up in one quick operation.
+    """
+
+    def __init__(self, z: Tensor, sizes: list[int] | None = None) -> None:
         super().__init__()
         self.z = z
-        self.used = 0
-        self.log_jacobians: Sites = {}
+        self.sizes: list[int] = []
+        self._parts = z.split(sizes) if sizes else None
+        self._free: Sites = {}
 
     def choose(self, name: str, fn: Distribution) -> Tensor:
-        transform = to_support(name, fn)
-        shape = torch.Size(transform.inverse_shape(distributions.shape(fn)))
-        free = self.z[self.used : self.used + shape.numel()].reshape(shape)
-        self.used += shape.numel()
-        if distributions.is_real(fn):
-            return free
-        value = transform(free)
-        self.log_jacobians[name] = transform.log_abs_det_jacobian(free, value)
-        return value
+        is_real, inner = distributions.is_real(fn), distributions.base(fn)
+        transform = None if is_real or isinstance(inner, LogNormal) else to_support(name, fn)
+        shape = distributions.shape(fn)
+        shape = torch.Size(transform.inverse_shape(shape)) if transform else shape
+        if self._parts:
+            part = self._parts[len(self.sizes)]
+        else:
+            part = self.z.narrow(0, sum(self.sizes), shape.numel())
+        self.sizes.append(shape.numel())
+        self._free[name] = free = part if len(shape) == 1 else part.reshape(shape)
+        return transform(free) if transform else free if is_real else free.exp()
+
+    def log_jacobian(self, name: str) -> Tensor:
+        """That of the map to one latent site's support, shaped like the site's batch."""
+        site = self.latent[name]
+        terms = to_support(name, site.fn).log_abs_det_jacobian(self._free[name], site.value)
+        return sum_rightmost(terms, terms.dim() - len(site.fn.batch_shape))
 
     def log_prior(self) -> Tensor:
-        """The density of z under the latent sites, with the Jacobian."""
-        terms = [site.log_prob() for site in self.latent.values()]
-        return total([*terms, *self.log_jacobians.values()])
+        """The density of z under the latent sites, with the Jacobian.
+
+        A step's time goes on the number of operations, so Gaussian sites are scored all at once.
+        """
+        terms, gaussian = [], []
+        for name, site in self.latent.items():
+            if (moments := _gaussian_moments(site)) is not None:
+                gaussian.append((self._free[name], *moments))
+            else:
+                terms.append(site.log_prob())
+                if not distributions.is_real(site.fn):
+                    terms.append(self.log_jacobian(name))
+        if gaussian:
+            free, loc, scale = zip(*gaussian, strict=True)
+            z = _flat(free) if terms else self.z
+            scales = _flat(scale).to(z)
+            squares = ((z - _flat(loc)) / scales).square().sum()
+            terms.append(torch.add(-(_SQRT_2PI * scales).log().sum(), squares, alpha=-0.5))
+        return total(terms)
 
     def log_joint(self) -> Tensor:
         """The unnormalised posterior density of z."""
@@ -148,6 +187,20 @@ class RunTypical(Run):
             raise ModelError("The model has no latent site to infer. Draw one with pyro.sample.")
         centres, spreads = zip(*self._found, strict=True)
         return torch.cat(centres), torch.cat(spreads)
+
+
+def _gaussian_moments(site: Site) -> tuple[Tensor, Tensor] | None:
+    """The mean and sd of a site's unconstrained value, if its density there is a plain Gaussian."""
+    fn: Any = site.fn
+    while isinstance(fn, Independent):
+        fn = fn.base_dist
+    is_plain = site.mask is None and isinstance(site.scale, int | float) and site.scale == 1
+    return (fn.loc, fn.scale) if is_plain and type(fn) in _GAUSSIAN else None
+
+
+def _flat(parts: Sequence[Tensor]) -> Tensor:
+    vectors = [part if part.dim() == 1 else part.reshape(-1) for part in parts]
+    return vectors[0] if len(vectors) == 1 else torch.cat(vectors)
 
 
 def to_support(name: str, fn: Distribution) -> Transform:
