@@ -249,4 +249,9 @@ def _how_it_batches(model: "Model", z: Tensor, task: Batch) -> dict[str, bool]:
             for_two_priors(lambda phi: model.hypotheses.draw(phi, batch, 2))()
         except RuntimeError:  # Gamma and its kin cannot share their noise between priors
             reparameterises = False
-    return {"can_vectorize": vectorizes, "can_reparameterise": reparameterises}
+    kinds = [type(distributions.base(site.fn)).__name__ for site in run.latent.values()]
+    return {
+        "can_vectorize": vectorizes,
+        "can_reparameterise": reparameterises,
+        "has_flexible_prior": any("Mixture" in kind or "Transformed" in kind for kind in kinds),
+    }

@@ -20,6 +20,7 @@ from ..settings import check_count
 from ..tasks import Batch
 from .adaptation import Adaptation, gibbs_target
 from .laplace import laplace
+from .modes import draw_near_modes
 from .predictive import Adapted, Sampled
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 # A fit averages out an estimator's noise over its steps; a prediction has only one try.
 _DRAWS_TO_PREDICT = 1024
+_STARTS, _DRAWS_FOR_A_START = 6, 8
 
 
 class Estimate(NamedTuple):
@@ -114,19 +116,11 @@ class PriorSampling(WeightedDraws):
         self, model: "Model", phi: Sites, batch: Batch, power: Tensor, count: int, shared: bool
     ) -> tuple[Tensor, Tensor]:
         hypotheses = model.hypotheses
-
-        def draw(phis: Sites) -> tuple[Tensor]:
-            return (
-                hypotheses.over(
-                    lambda p: hypotheses.draw(p, batch, count), phis, randomness="different"
-                ),
-            )
-
         if hypotheses.can_reparameterise:
             z = hypotheses.draw(phi, batch, count)
             return z, power[:, None] * hypotheses.score(phi, z, batch)[1]
         # The draws carry no gradient, so a term of value zero carries the prior's score.
-        (z,) = for_all_priors(draw, phi)
+        (z,) = for_all_priors(lambda phis: (_draws(model, phis, batch, count),), phi)
         log_prior, log_likelihood = hypotheses.score(phi, z, batch)
         return z, power[:, None] * log_likelihood + log_prior - log_prior.detach()
 
@@ -141,11 +135,24 @@ class ImportanceSampling(WeightedDraws):
 
     Args:
         samples: L, the draws for each prior and task.
+        starts: searches for a mode. With more than one, q mixes their results half and half with
+            the prior itself, which covers what they miss. By default there are 6 if the prior is
+            a mixture or a flow, and otherwise 1. Ask for more if the likelihood has several modes.
     """
+
+    starts: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.starts is not None:
+            check_count("starts", self.starts)
 
     def weighted(
         self, model: "Model", phi: Sites, batch: Batch, power: Tensor, count: int, shared: bool
     ) -> tuple[Tensor, Tensor]:
+        starts = self.starts or (_STARTS if model.data.facts.get("has_flexible_prior") else 1)
+        if starts > 1:
+            return _from_several_starts(model, phi, batch, power, count, starts)
         mode, root, log_volume = for_all_priors(
             lambda phis: laplace(gibbs_target(model, phis, batch, power)), phi
         )
@@ -155,6 +162,30 @@ class ImportanceSampling(WeightedDraws):
         log_proposal = -(noise.square() + math.log(2 * math.pi)).sum(-1) / 2 - log_volume
         log_prior, log_likelihood = model.hypotheses.score(phi, z, batch)
         return z, log_prior + power[:, None] * log_likelihood - log_proposal
+
+
+def _from_several_starts(
+    model: "Model", phi: Sites, batch: Batch, power: Tensor, count: int, starts: int
+) -> tuple[Tensor, Tensor]:
+    near, pooled = (count + 1) // 2, starts * _DRAWS_FOR_A_START
+
+    def propose(phis: Sites) -> tuple[Tensor, Tensor]:
+        drawn = _draws(model, phis, batch, pooled + count - near)
+        pool, from_prior = drawn.split([pooled, count - near], -2)
+        target = gibbs_target(model, phis, batch, power)
+        return draw_near_modes(target, pool, starts, near, from_prior)
+
+    z, log_near = for_all_priors(propose, phi)
+    log_prior, log_likelihood = model.hypotheses.score(phi, z, batch)
+    share = power.new_tensor(near / count)
+    log_proposal = torch.logaddexp(share.log() + log_near, (1 - share).log() + log_prior.detach())
+    return z, log_prior + power[:, None] * log_likelihood - log_proposal
+
+
+def _draws(model: "Model", phis: Sites, batch: Batch, count: int) -> Tensor:
+    """Draws from K priors, (K, B, count, D), that carry no gradient."""
+    hypotheses = model.hypotheses
+    return hypotheses.over(lambda p: hypotheses.draw(p, batch, count), phis, randomness="different")
 
 
 def for_all_priors(function: Callable[[Sites], tuple[Tensor, ...]], phi: Sites) -> list[Tensor]:
