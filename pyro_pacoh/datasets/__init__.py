@@ -3,6 +3,7 @@
 from .characters import omniglot
 from .environment import Environment
 from .grouped import GROUPED_TABLES, grouped_table
+from .hyperparameters import hpo
 from .images import cifar_fs, mini_imagenet
 from .public import Benchmark, berkeley, physionet
 from .synthetic import Cauchy, Logistic, NoisySinusoids, ShiftedSinusoids, Sinc, Sinusoid
@@ -24,6 +25,7 @@ __all__ = [
     "cifar_fs",
     "glue",
     "grouped_table",
+    "hpo",
     "leopard",
     "mini_imagenet",
     "omniglot",
