@@ -1,0 +1,117 @@
+"""An adapted `GP` or `Linear` as a model for BoTorch's acquisition functions."""
+
+from functools import partial
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from ..errors import InputError, ModelError
+from ..families.conditioned import Conditioned
+from ..families.processes import jitter
+from ..posterior.task import TaskPosterior
+from ..runtime.isolation import isolated
+from ..runtime.tracing import Sites
+
+try:
+    from botorch.models.model import Model
+    from botorch.posteriors import GPyTorchPosterior, Posterior
+    from gpytorch.distributions import MultivariateNormal
+except ImportError as error:
+    raise ImportError("This needs BoTorch: pip install 'pyro-pacoh[botorch]'.") from error
+
+
+class BoTorchModel(Model):
+    """The Gaussian with the mean and covariance of an adapted task's function, in the data's units.
+
+    The task's own posterior is a mixture over priors, and perhaps skewed and heavy-tailed. Its
+    means and variances are kept exactly; under a warp, correlations are those before the warp.
+    The result is differentiable in the inputs, so `optimize_acqf` works. After new observations,
+    wrap `adapted.add(x, y)`. Acquisition functions that fantasise are not supported.
+
+    >>> import pyro_pacoh as pacoh
+    >>> from botorch.acquisition import UpperConfidenceBound
+    >>> tasks = pacoh.datasets.Sinusoid().tasks()
+    >>> adapted = pacoh.fit(pacoh.GP(), tasks, steps=5, progress=False).adapt([0.0], [5.0])
+    >>> candidates = torch.linspace(-5, 5, 7, dtype=torch.float64).view(7, 1, 1)
+    >>> UpperConfidenceBound(BoTorchModel(adapted), beta=4.0)(candidates).shape
+    torch.Size([7])
+    """
+
+    def __init__(self, adapted: TaskPosterior) -> None:
+        super().__init__()
+        if not isinstance(adapted, TaskPosterior):
+            raise InputError(f"Expected posterior.adapt(x, y), not {type(adapted).__name__}.")
+        _, task, log_weights = adapted._batch._groups[0]
+        if not isinstance(task, Conditioned) or not task.model.is_exact or task.model.latent_shape:
+            raise ModelError(
+                "BoTorchModel needs a GP or Linear with Gaussian noise and one target, adapted "
+                "exactly. For other models, choose by predict(x).quantile or .sample."
+            )
+        self._task, self._shares = task, log_weights[:, 0].exp()
+
+    @property
+    def num_outputs(self) -> int:
+        return 1
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        return torch.Size()
+
+    def posterior(
+        self,
+        X: Tensor,
+        output_indices: list[int] | None = None,
+        observation_noise: bool | Tensor = False,
+        posterior_transform: Any = None,
+    ) -> Posterior:
+        """The joint distribution at X, (..., q, d), whose categories are given as indicators."""
+        data = self._task.model.data
+        if X.dim() < 2 or X.shape[-1:] != data.schema.x_shape:
+            raise InputError(
+                f"X has shape {tuple(X.shape)}, but must be (..., points, "
+                f"{data.schema.x_shape[0]}), with the columns {data.schema.feature_names}."
+            )
+        if not isinstance(observation_noise, bool) or output_indices not in (None, [0]):
+            raise InputError(
+                "The model has one output and knows its own noise. Leave out output_indices, and "
+                "give True or False as observation_noise."
+            )
+        scaling, wants_gradient = data.scaling, torch.is_grad_enabled()
+        x = ((X - scaling.x_shift.to(X.device)) / scaling.x_scale.to(X.device)).to(**data.like)
+        with isolated(0), torch.set_grad_enabled(wants_gradient):
+            mean, covariance = self._moments(x, observation_noise)
+        shift, scale = float(scaling.y_shift), float(scaling.y_scale)
+        normal = MultivariateNormal((shift + scale * mean).to(X), (scale**2 * covariance).to(X))
+        posterior = GPyTorchPosterior(normal)
+        return posterior if posterior_transform is None else posterior_transform(posterior)
+
+    def _moments(self, x: Tensor, noisy: bool) -> tuple[Tensor, Tensor]:
+        """The law of total covariance over the priors."""
+        task = self._task
+        own = [task.observed, task.precision, task.scale, *([] if task.df is None else [task.df])]
+        one_prior = partial(self._moments_under_a_prior, x, noisy)
+        means, covariances = task.model.hypotheses.over(one_prior, task.phis, *own)
+        mean = torch.tensordot(self._shares, means, 1)
+        between = (means - mean)[..., None] * (means - mean)[..., None, :]
+        return mean, torch.tensordot(self._shares, covariances + between, 1)
+
+    def _moments_under_a_prior(
+        self, x: Tensor, noisy: bool, phi: Sites, *own: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        model, (context, _, _, covariates) = self._task.model, self._task.context
+        observed, precision, task_scale, *df = (part[0] for part in own)
+        values = model.per_function(lambda values: values, phi)
+        process = model.prior_at(values, context[0], covariates[0]).process
+        there, likelihood = model.prior_at(values, x, covariates[0])
+        mean, covariance = process.posterior(process.update(observed, precision), there, joint=True)
+        extra = jitter(there.covariance.diagonal(dim1=-2, dim2=-1))
+        covariance = covariance + torch.diag_embed(extra + noisy * likelihood["noise"].square())
+
+        spread = covariance.diagonal(dim1=-2, dim2=-1).sqrt()
+        scale = task_scale.sqrt() * spread
+        marginal = dist.StudentT(df[0], mean, scale) if df else dist.Normal(mean, scale)
+        targets = model.likelihood.to_targets(likelihood, marginal)
+        stretch = targets.stddev / spread
+        return targets.mean, stretch[..., None] * covariance * stretch[..., None, :]
