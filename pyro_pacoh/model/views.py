@@ -70,9 +70,11 @@ class MetaTarget:
             cast = {
                 name: v if v.dtype == like["dtype"] else v.to(**like) for name, v in phi.items()
             }
+            groups = positions.split([len(weights) for _, weights in batches])
+            phis = (self.model.for_tasks(cast, group) for group in groups)
             parts = [
-                weights * self.objective(self.model, cast, batch, self.temperatures)
-                for batch, weights in batches
+                weights * self.objective(self.model, own, batch, self.temperatures)
+                for own, (batch, weights) in zip(phis, batches, strict=True)
             ]
         subsample = positions if len(positions) < len(self.tasks) else None
         with pyro.plate("tasks", len(self.tasks), subsample=subsample):
