@@ -47,6 +47,11 @@ class Hypotheses:
         """Whether gradients flow through `draw`."""
         return self.model.data.facts.get("can_reparameterise", True)
 
+    @property
+    def descends(self) -> Tensor | bool:
+        """Which entries of z gradient descent moves, as in MAML; by default all."""
+        return True
+
     def over(
         self, function: Callable[..., Any], *arguments: Any, randomness: Randomness = "same"
     ) -> Any:

@@ -35,6 +35,13 @@ class NetworkHypotheses(Hypotheses):
     def size(self) -> int:
         return len(self.model.net.own.start) + self.model.response.noise_size
 
+    @property
+    def descends(self) -> Tensor:
+        """The weights: a descent that may raise the noise does that in place of learning."""
+        return torch.arange(self.size(), device=self.model.data.device) < len(
+            self.model.net.own.start
+        )
+
     def typical(self, phi: Sites, batch: Batch) -> tuple[Tensor, Tensor]:
         loc, scale = self.model.prior_moments(phi)
         return loc.expand(len(batch.x), -1), scale.expand(len(batch.x), -1)

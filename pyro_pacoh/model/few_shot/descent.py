@@ -56,11 +56,12 @@ class Descent(Adaptation):
         score, sizes = hypotheses.scorer(phis, batch), batch.sizes.clamp(min=1)[:, None]
         frame = hypotheses.over(lambda phi: hypotheses.typical(phi, batch), phis)
         centre, spread = (part.detach()[:, :, None] for part in frame)
+        pull = pull / spread.square()
 
         def log_joint(z: Tensor) -> Tensor:
-            return score(z)[1] / sizes - (pull * ((z - centre) / spread).square()).sum(-1) / 2
+            return score(z)[1] / sizes - (pull * (z - centre).square()).sum(-1) / 2
 
-        return Target(log_joint, centre, spread)
+        return Target(log_joint, centre, spread * hypotheses.descends)
 
     def iterate(self, target: Target) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield the rates, (K, B, 1), of each step, and the offsets, (K, B, 1, D), after it."""
@@ -93,6 +94,16 @@ class Descent(Adaptation):
             rates.append(rate)
             points.append(u)
         return torch.cat(rates, -1), torch.cat(points, -2)[..., :-1, :]
+
+    def step(self, rate: Tensor, slope: Tensor) -> Tensor:
+        """A step at the `rate`, (B,), that the search chose, to be differentiated through.
+
+        Where the rate was cut, a steeper slope would only cut it further, so the step's length
+        counts as fixed. Otherwise a fit would steepen the loss without end.
+        """
+        rate, length = rate[:, None, None], slope.square().sum(-1, keepdim=True) + 1e-12
+        held = (length.detach() / length).sqrt()
+        return rate * slope * held.where(rate < self.learning_rate * (1 - 1e-3), 1.0)
 
     def adapt(self, model: "Model", phis: Sites, context: Batch, power: Tensor) -> Adapted:
         target = self.target(model, phis, context, power)

@@ -22,7 +22,7 @@ class Offsets:
 
     def __init__(self, model: "Model", phi: Sites, batch: Batch) -> None:
         hypotheses = model.hypotheses
-        self.batch, self._can_vectorize = batch, hypotheses.can_vectorize
+        self.batch, self._hypotheses = batch, hypotheses
         self.centre, self.spread = (part[:, None] for part in hypotheses.typical(phi, batch))
         self._score = hypotheses.differentiable_scorer(phi, batch)
 
@@ -36,13 +36,14 @@ class Offsets:
         return log_prior + self.spread.log().sum(-1) + power[:, None] * log_likelihood
 
     def fit(self, u: Tensor) -> Tensor:
-        """−L̂, the mean log likelihood, (B, L). The spread counts as a constant."""
-        _, log_likelihood = self._score(torch.addcmul(self.centre, self.spread.detach(), u))
+        """−L̂, the mean log likelihood, (B, L), as a descent sees it: at a constant spread."""
+        spread = self.spread.detach() * self._hypotheses.descends
+        _, log_likelihood = self._score(torch.addcmul(self.centre, spread, u))
         return log_likelihood / self.batch.sizes.clamp(min=1)[:, None]
 
     def slope(self, u: Tensor) -> Tensor:
         """The gradient of `fit` in u, itself differentiable in u and φ."""
-        if self._can_vectorize:
+        if self._hypotheses.can_vectorize:
             return torch.func.grad(lambda u: self.fit(u).sum())(u)
         with torch.enable_grad():
             u = u if u.requires_grad else u.detach().requires_grad_()

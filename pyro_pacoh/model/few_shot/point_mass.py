@@ -149,7 +149,7 @@ class MAML(PointMass):
         u = torch.zeros_like(inner.on_query.centre)
         # The search for safe rates loops on values, which `vmap` forbids; the steps are replayed.
         for rate in inner.search(self.descent.path)[0].unbind(-1):
-            u = u + rate[:, None, None] * inner.slope(u)
+            u = u + self.descent.step(rate, inner.slope(u))
         return self._score(u, inner.on_query, inner.beta)
 
 
