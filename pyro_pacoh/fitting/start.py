@@ -39,7 +39,7 @@ def fit(
     decay: str = "cosine",
     batch_size: int | None = None,
     chains: int | None = None,
-    scaling: Scaling | None = None,
+    scaling: Scaling | Tasks | None = None,
     dtype: torch.dtype | None = None,
     device: torch.device | str | None = None,
     seed: int | None = None,
@@ -67,7 +67,8 @@ def fit(
             spread, and `decay` is "cosine" or "constant".
         batch_size: tasks in one step. The target does not depend on it.
         chains: independent runs, whose priors are pooled.
-        scaling: units for the model that are fixed beforehand, not learned from `tasks`.
+        scaling: units for the model that are fixed beforehand, not learned from `tasks`; or other
+            tasks, from which the model takes its units and all else that it reads off the data.
         seed: the same seed gives the same fit. The one used is `posterior.seed`.
         stop_after: pause after this step; `posterior.resume()` goes on.
         validation: other tasks, scored 20 times in the schedule. The best state is kept, and the
@@ -118,6 +119,7 @@ def fit(
                 "size_range": np.array([tasks.sizes.min(), tasks.sizes.max()]),
                 "digest": digest(tasks),
                 "fixed_scaling": np.array([scaling is not None]),
+                "fixed_facts": np.array([isinstance(scaling, Tasks)]),
             },
             tasks=tasks,
         )
@@ -125,6 +127,8 @@ def fit(
         target = replace(target_of(posterior, method, (centre, spread)), jitter=defaults.jitter)
         seeds = (child_seed(seed, chain) for chain in range(chains))
         starts = tuple(begin(model.hyper_prior, target, method, each) for each in seeds)
+    if isinstance(scaling, Tasks):
+        posterior = remember(posterior, scaling)
     return advance(remember(replace(posterior, chains=starts), tasks), options)
 
 

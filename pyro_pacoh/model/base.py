@@ -138,7 +138,7 @@ class Model(Settings, ABC):
         self,
         tasks: Tasks,
         *,
-        scaling: Scaling | None = None,
+        scaling: Scaling | Tasks | None = None,
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
     ) -> Self:
@@ -147,9 +147,13 @@ class Model(Settings, ABC):
         with isolated(0):
             dtype = dtype or self.default_dtype()
             check_dtype(dtype)
-            scaling = scaling or self.learn_scaling(tasks)
+            source = tasks
+            if isinstance(scaling, Tasks):
+                check_training_tasks(scaling)
+                source, scaling = scaling.conform(tasks.schema), None
+            scaling = scaling or self.learn_scaling(source)
             data = DataSpec(tasks.schema, scaling, dtype, torch.device(device or "cpu"))
-            model = self.attach(replace(data, facts=self.attach(data).inspect(tasks)))
+            model = self.attach(replace(data, facts=self.attach(data).inspect(source)))
         model.check_targets(tasks)
         return model
 
