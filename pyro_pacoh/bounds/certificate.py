@@ -10,13 +10,14 @@ import torch
 
 from ..diagnostics.metrics import as_episodes, predictions, task_means
 from ..errors import InputError
+from ..posterior.prediction import Prediction
 from ..runtime.isolation import child_seed, chosen_seed
 from ..settings import check_choice, check_count
 from ..tasks import Episodes, Tasks
 from ..tasks.splitting import ragged_arange
 from .conditions import check_fresh, draw_priors, training_tasks
 from .kl import fresh_tasks_bound, training_tasks_bound
-from .losses import Loss, LossFunction, as_loss, point_losses, wrong_class
+from .losses import Loss, LossFunction, as_loss, interval_miss, point_losses, wrong_class, zero_one
 from .result import Bound, check_delta, wrapped
 
 if TYPE_CHECKING:
@@ -58,7 +59,7 @@ def certify(
     posterior: "HyperPosterior",
     tasks: Tasks | Episodes | None = None,
     *,
-    loss: Loss | LossFunction,
+    loss: Loss | LossFunction | None = None,
     context_size: float | None = None,
     delta: float = 0.05,
     by: str = "random",
@@ -70,7 +71,7 @@ def certify(
     progress: bool = False,
 ) -> Certificate:
     """See `HyperPosterior.certify`."""
-    loss, seed = as_loss(loss), chosen_seed(seed)
+    loss, seed = as_loss(_usual_loss(posterior) if loss is None else loss), chosen_seed(seed)
     check_delta(delta)
     on = ("training" if tasks is None else "fresh") if on is None else on
     check_choice("on", on, ("fresh", "training"))
@@ -118,6 +119,22 @@ def certify(
         claim=f"on a new task with {known}, {_promise(loss, is_event, result.bound)}",
         predictors=predictors,
     )
+
+
+def _usual_loss(posterior: "HyperPosterior") -> Loss:
+    """The one ready loss that needs no figure in the data's units."""
+    if posterior.model.data.schema.classes:
+        return zero_one()
+
+    def misses(prediction: Prediction, y: np.ndarray) -> Any:
+        if prediction.kind == "point":
+            raise InputError(
+                "This model predicts a point, so it has no interval to certify. Choose a loss, "
+                "such as an error beyond a tolerance."
+            )
+        return interval_miss()(prediction, y)
+
+    return replace(interval_miss(), function=misses)
 
 
 def _whole(posterior: "HyperPosterior", tasks: Tasks | Episodes) -> Tasks:

@@ -15,7 +15,7 @@ from ..runtime.tracing import RunAt, RunTypical, Site
 from ..settings import check_count
 from ..tasks import Scaling, Tasks
 from ..tasks.names import listing
-from .fingerprints import has_prints, is_known_set, seen_before
+from .fingerprints import besides, has_prints, is_known_set, seen_before
 
 if TYPE_CHECKING:
     from ..posterior.hyper import HyperPosterior
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 # The size of the largest task only chooses an estimator, and is no part of a hyper-prior.
 _SIZE_FACT = "largest"
 _FRESH_WAY_OUT = "certify on fresh tasks: hold some out with tasks.split(), and pass them."
+
+_FIXED_WAY_OUT = f"Set a few tasks aside and fit with scaling=those_tasks, or {_FRESH_WAY_OUT}"
 
 
 class PriorDraws(NamedTuple):
@@ -62,7 +64,7 @@ def check_fresh(posterior: "HyperPosterior", tasks: Tasks) -> None:
     if seen.any():
         raise InputError(
             f"{seen.sum():,} of these {len(tasks):,} tasks are not fresh: the fit has seen their "
-            f"points, in training or in validation ({listing(tasks.labels[seen].tolist(), 5)}). "
+            f"points, to train, validate or scale ({listing(tasks.labels[seen].tolist(), 5)}). "
             'Leave them out, or certify on="training". If equal values are a coincidence, pass '
             "assume_fresh=True."
         )
@@ -97,7 +99,7 @@ def training_tasks(posterior: "HyperPosterior", tasks: Tasks | None) -> Tasks:
     with isolated(0):
         _check_proper(posterior.model)
         _check_scaling(posterior, tasks)
-        _check_facts(posterior.model, tasks)
+        _check_facts(posterior, tasks)
     return tasks
 
 
@@ -144,22 +146,27 @@ def _check_scaling(posterior: "HyperPosterior", tasks: Tasks) -> None:
     ):
         raise ModelError(
             "The scaling was learned from the training tasks, so the hyper-prior was not fixed "
-            "before they were seen. Fit with scaling=Scaling.learn(other_tasks) or "
-            f"Scaling.identity(tasks.schema), or {_FRESH_WAY_OUT}"
+            f"before they were seen. {_FIXED_WAY_OUT}"
         )
 
 
-def _check_facts(model: Model, tasks: Tasks) -> None:
+def _check_facts(posterior: "HyperPosterior", tasks: Tasks) -> None:
     """What differs between two halves of the tasks was learned from them."""
+    is_fixed, others = posterior.records.get("fixed_facts"), besides(posterior.records, tasks)
+    if is_fixed and not (has_prints(others) and not seen_before(others, tasks).any()):
+        raise ModelError(
+            "The tasks given as scaling= cannot be told apart from the training tasks, so the "
+            f"hyper-prior may not have been fixed before those were seen. {_FIXED_WAY_OUT}"
+        )
     found = []
     for half in _halves(tasks):
         with isolated(0):
-            found.append(model.inspect(half) | _date_origins(half))
+            found.append(_date_origins(half) | ({} if is_fixed else posterior.model.inspect(half)))
     first, second = ({k: v for k, v in facts.items() if k != _SIZE_FACT} for facts in found)
     if learned := [k for k in first | second if not _same(first.get(k), second.get(k))]:
         raise ModelError(
             f"The model took {listing(learned, 5)} from the training tasks, so its hyper-prior was "
-            f"not fixed before they were seen. Set that yourself, or {_FRESH_WAY_OUT}"
+            f"not fixed before they were seen. {_FIXED_WAY_OUT}"
         )
 
 

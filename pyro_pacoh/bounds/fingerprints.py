@@ -38,7 +38,7 @@ def remember(posterior: "HyperPosterior", *parts: Tasks) -> "HyperPosterior":
         owners = np.concatenate([_owners(part.sizes) for part in parts])
         prints = [np.concatenate(prints)[owners.argsort(kind="stable")]]
     sizes = np.sum([part.sizes for part in parts], 0)
-    name = f"{_FOLDER}{_checksum(prints[0], sizes):016x}"
+    name = _name(prints[0], sizes)
     new = {
         f"{name}/prints": prints[0],
         f"{name}/sizes": sizes.astype(np.min_scalar_type(sizes.max(initial=0))),
@@ -63,7 +63,13 @@ def has_prints(records: Mapping[str, np.ndarray]) -> bool:
 
 def is_known_set(records: Mapping[str, np.ndarray], tasks: Tasks) -> bool:
     """Whether exactly these tasks were remembered together, in any order of tasks and rows."""
-    return f"{_FOLDER}{_checksum(_prints(tasks), tasks.sizes):016x}/prints" in records
+    return _name(_prints(tasks), tasks.sizes) + "/prints" in records
+
+
+def besides(records: Mapping[str, np.ndarray], tasks: Tasks) -> dict[str, np.ndarray]:
+    """The records without the set that is exactly these tasks."""
+    name = _name(_prints(tasks), tasks.sizes)
+    return {key: value for key, value in records.items() if not key.startswith(name)}
 
 
 def seen_before(records: Mapping[str, np.ndarray], tasks: Tasks) -> np.ndarray:
@@ -170,10 +176,10 @@ def _prints(tasks: Tasks) -> np.ndarray:
     return prints
 
 
-def _checksum(prints: np.ndarray, sizes: np.ndarray) -> int:
-    """A number for a set of tasks that ignores the order of tasks and of rows."""
+def _name(prints: np.ndarray, sizes: np.ndarray) -> str:
+    """A name for a set of tasks that ignores the order of tasks and of rows."""
     starts = (np.cumsum(sizes) - sizes)[sizes > 0]
-    return int(_mixed(np.add.reduceat(prints, starts, dtype=np.uint64)).sum())
+    return f"{_FOLDER}{_mixed(np.add.reduceat(prints, starts, dtype=np.uint64)).sum():016x}"
 
 
 def _mixed(numbers: np.ndarray) -> np.ndarray:

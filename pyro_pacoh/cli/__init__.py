@@ -21,6 +21,7 @@ COMMANDS = (
     "fit",
     "predict",
     "evaluate",
+    "certify",
     "report",
 )
 INTERRUPTED = 130  # what a shell reports after Ctrl-C

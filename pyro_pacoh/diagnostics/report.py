@@ -18,6 +18,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from .. import plots
+from ..bounds.losses import LossFunction
 from ..errors import InputError, PacohError
 from ..posterior.hyper import HyperPosterior
 from ..runtime.isolation import chosen_seed
@@ -52,6 +53,7 @@ def report(
     folds: int = 3,
     context_size: float | None = None,
     by: str = "random",
+    loss: LossFunction | None = None,
     seed: int | None = 0,
     executor: Executor | None = None,
     progress: bool = True,
@@ -63,7 +65,7 @@ def report(
     Args:
         tasks: the training tasks, for a loaded posterior. Without them the page is shorter.
         held_out: other tasks to judge the fit on. Without them it is repeated in `folds`.
-            The rest is as in `compare`.
+        loss: that of the certificate, as in `certify`. The rest is as in `compare`.
     """
     path, seed, posterior = Path(path), chosen_seed(seed), with_tasks(posterior, tasks)
     if path.is_dir() or not path.parent.is_dir():
@@ -89,8 +91,9 @@ def report(
     diagnosis = diagnose(exam, progress)
     if episodes is None:
         with suppress(CannotCheckError):
-            judged, rest = exam.judged
-            episodes = as_episodes(rest, context_size, by, seed)
+            judged, held_out = exam.judged
+            episodes = as_episodes(held_out, context_size, by, seed)
+    split = {"context_size": context_size, "by": by, "seed": seed}
 
     jobs = [(picture,) for picture in _pictures(posterior, judged, episodes, by, seed)]
     schema = posterior.model.data.schema
@@ -101,6 +104,7 @@ def report(
         headline=escape(diagnosis.headline),
         verdicts=_verdicts(diagnosis),
         comparison=comparison,
+        certificate=_certificate(judged, held_out, judged is not posterior, loss=loss, **split),
         summary=_table(posterior.summary()),
         pictures="\n".join(run_jobs(_figure, jobs, None, "pictures" if progress else None)),
     )
@@ -180,6 +184,21 @@ def _figure(picture: _Picture) -> str:
         f'<img src="{source}" alt="{escape(picture.title)}">'
         f"<figcaption>{escape(picture.caption)}</figcaption></figure>"
     )
+
+
+def _certificate(
+    posterior: HyperPosterior, fresh: Tasks | Episodes | None, is_refit: bool, **options: Any
+) -> str:
+    if fresh is None:
+        return _note("A certificate needs held-out tasks.")
+    try:
+        certificate = posterior.certify(fresh, **options)
+    except PacohError as reason:
+        return _note(f"There is no certificate. {reason}")
+    sentence, details = str(certificate).split("\n\n", 1)
+    html = f"<p><strong>{escape(sentence)}</strong></p><pre>{escape(details)}</pre>"
+    refit = "This is for a refit with some tasks held out. Give held-out tasks to certify this fit."
+    return html + _note(refit) * is_refit
 
 
 def _verdicts(diagnosis: Diagnosis) -> str:

@@ -192,6 +192,7 @@ class HyperPosterior:
 
         Args:
             loss: a function `(prediction, y)` with values in [0, 1], or one of `pacoh.bounds`.
+                By default a wrong class, or a miss of the 90% interval.
             context_size, by, method: as in `evaluate`. The certificate is for these alone.
             delta: the chance that the certificate is false; 0.05 by default.
             on: "training" to give a loaded prior its training tasks again.
