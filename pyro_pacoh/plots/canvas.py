@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+from matplotlib.dates import AutoDateFormatter, AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 
 from ..diagnostics.simulation import features_of, input_position
@@ -118,9 +118,12 @@ class Input:
         if not self.is_continuous:
             levels = self.column.levels or (False, True)
             axis.set_ticks(range(len(levels)), list(map(text, levels)))
+            axis.axes.set_xlim(-0.5, len(levels) - 0.5)
         elif kind == "date":
             axis.set_major_locator(locator := AutoDateLocator(minticks=3, maxticks=7))
-            axis.set_major_formatter(ConciseDateFormatter(locator))
+            # The concise format puts the year above a vertical axis, where the legend is.
+            formatter = ConciseDateFormatter if axis.axis_name == "x" else AutoDateFormatter
+            axis.set_major_formatter(formatter(locator))
 
 
 @dataclass(frozen=True)

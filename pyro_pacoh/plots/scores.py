@@ -48,7 +48,9 @@ def calibration(
     filled = counts.sum(0) > 0
     counts, claims, hits = counts[:, filled], claims[:, filled], hits[:, filled]
     claimed, observed = claims.sum(0) / counts.sum(0), hits.sum(0) / counts.sum(0)
-    error = 2 * np.sqrt(np.square(hits - observed * counts).sum(0)) / counts.sum(0)
+    # Between tasks, but no less than for independent points, which a bin of all hits would hide.
+    variance = np.square(hits - observed * counts).sum(0)
+    error = 2 * np.sqrt(np.maximum(variance, claims.sum(0) * (1 - claimed))) / counts.sum(0)
 
     (axes,) = panels(ax)
     axes.plot([0, 1], [0, 1], "--", color=GREY, label="calibrated")

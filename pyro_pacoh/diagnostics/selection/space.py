@@ -43,4 +43,4 @@ def default_space(model: Model, tasks: Tasks) -> Space:
 
 
 def _around(scale: float) -> list[float]:
-    return [scale, scale / 2, scale * 1.5]
+    return [scale, scale * 0.6, scale * 1.5]

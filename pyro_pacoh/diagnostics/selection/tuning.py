@@ -20,15 +20,16 @@ from ...settings import check_count
 from ...tasks import Episodes, Tasks
 from ..metrics import Scores, check_level
 from .comparison import Table, attempt, gathered
-from .folds import Options, checked, fit_and_score, fit_quietly, splits
+from .folds import Options, Split, checked, fit_and_score, fit_quietly, splits
 from .space import Space, default_space
 
 # The position of each setting's value in the space.
 Choice = dict[str, int]
 
 # Trials proposed together. It is fixed, so that the result does not depend on the executor.
-_ROUND = 3
+_ROUND = 2
 _PROPOSALS_FOR_A_NEW_CHOICE = 50
+_POINTS_TO_SCORE, _FEWEST_A_QUERY = 4000, 20
 _COST_OF_MISCOVERAGE = 5.0  # nats, so 0.05 for each percentage point
 
 
@@ -59,7 +60,7 @@ def tune(
     *,
     held_out: Tasks | Episodes | None = None,
     folds: int = 3,
-    trials: int = 12,
+    trials: int = 10,
     space: Mapping[str, Sequence[Any]] | None = None,
     goal: Callable[[Scores], float] | None = None,
     context_size: float | None = None,
@@ -72,8 +73,8 @@ def tune(
 ) -> Tuning:
     """Choose λ, β, the hyper-prior's scale, and the kernel or likelihood on held-out tasks.
 
-    The first trial has the defaults, the next ones change one setting each, and Optuna proposes
-    the rest. This needs the extra `tune`.
+    The first trial has the defaults, the next ones change one setting each, one makes all the
+    changes that helped, and Optuna proposes the rest. This needs the extra `tune`.
 
     Args:
         held_out: other tasks to score on. Without them each trial is cross-validated in `folds`.
@@ -96,7 +97,7 @@ def tune(
         values = {n: each for n, each in default_space(model, tasks).items() if n not in options}
     else:
         values = _checked_space(space, fixed)
-    parts = splits(tasks, held_out, folds, context_size, by, seed)
+    parts = _thinned(splits(tasks, held_out, folds, context_size, by, seed))
     goal = goal or partial(calibrated_density, level=level)
     outcomes: list[tuple[Choice, Scores | FitError]] = []
 
@@ -118,6 +119,16 @@ def tune(
     return Tuning(posterior, best, _table(values, outcomes, reached))
 
 
+def _thinned(parts: list[Split]) -> list[Split]:
+    """A task's errors are correlated, so scoring all of a long query buys little."""
+    count = sum(len(split.test.query) for split in parts)
+    most = max(_FEWEST_A_QUERY, _POINTS_TO_SCORE // max(1, count))
+    return [
+        Split(train, Episodes(context, query.split_points(most, seed=seed).context), seed)
+        for train, (context, query), seed in parts
+    ]
+
+
 def calibrated_density(scores: Scores, level: float) -> float:
     """The log density alone would accept intervals that cover too much or too little."""
     if "coverage" not in scores:
@@ -132,13 +143,10 @@ def _search(
     """Hand `run` rounds of new choices, and return the value of each, in their order."""
     trials = min(trials, math.prod(len(values) for values in space.values()))
     defaults = dict.fromkeys(space, 0)
-    most = max(map(len, space.values()), default=1)
-    first = [defaults] + [
-        defaults | {name: i} for i in range(1, most) for name in space if i < len(space[name])
-    ]
+    first = [defaults] + [defaults | {name: 1} for name in space if len(space[name]) > 1]
     known: dict[tuple[int, ...], float] = {}
     with _optuna() as optuna:
-        sampler = optuna.samplers.TPESampler(n_startup_trials=0, seed=seed)
+        sampler = optuna.samplers.TPESampler(n_startup_trials=0, n_ei_candidates=4, seed=seed)
         study = optuna.create_study(direction="maximize", sampler=sampler)
         ranges = {
             name: optuna.distributions.CategoricalDistribution(range(len(values)))
@@ -152,8 +160,8 @@ def _search(
             for _ in range(wanted * _PROPOSALS_FOR_A_NEW_CHOICE):
                 trial = study.ask(ranges)
                 key = tuple(trial.params[name] for name in space)
-                if key in known:  # a repeat costs no fit, and makes Optuna look elsewhere
-                    study.tell(trial, state=optuna.trial.TrialState.PRUNED)
+                if key in known:  # a repeat has nothing to teach
+                    study.tell(trial, state=optuna.trial.TrialState.FAIL)
                 elif asked.setdefault(key, trial) is trial and len(asked) == wanted:
                     break
             if not asked:
@@ -162,6 +170,10 @@ def _search(
             for (key, trial), value in zip(asked.items(), reached, strict=True):
                 known[key] = -math.inf if math.isnan(value) else value
                 study.tell(trial, known[key])
+            if len(known) == len(first):
+                gains = zip(first, known.values(), strict=True)
+                helped = [choice for choice, value in gains if value > reached[0]]
+                study.enqueue_trial({n: int(any(choice[n] for choice in helped)) for n in space})
     return list(known.values())
 
 
