@@ -29,8 +29,7 @@ BASELINES = {
         0.327,
         {
             f"scale {scale}, noise {noise}": {"model": baselines.vanilla_bnn(scale, noise)}
-            for scale in (1.0, 2.0)
-            for noise in (0.1, 0.3)
+            for scale, noise in [(1.0, 0.1), (1.0, 0.3), (2.0, 0.3)]
         },
     ),
     "MLL-GP": (
@@ -65,7 +64,7 @@ BASELINES = {
         {
             f"{name} network, {loss} loss": {
                 "model": baselines.BMAML(NETWORKS[name], descent=pacoh.Descent(3, 1.0), loss=loss),
-                "steps": 300,
+                "steps": 200,
             }
             for name, loss in [("plain", "ensemble"), ("plain", "chaser"), ("default", "ensemble")]
         },

@@ -41,7 +41,7 @@ class BMAML(Wrapper):
             MAML's at the same rate.
         loss: "ensemble" for ln (1/M) Σ p(query | particle); or "chaser" for the squared distance
             to leaders, which take `descent` once more on the query. The chaser loss teaches
-            little to weights that do not adapt.
+            little to what does not adapt, such as the noise.
         disjoint: keep the support out of the query. The chaser's leaders always see all points.
 
     >>> import pyro_pacoh as pacoh
@@ -66,7 +66,7 @@ class BMAML(Wrapper):
     def own_facts(self, base: Model, tasks: Tasks) -> dict[str, Any]:
         check_has_weights(base, tasks, "BMAML")
         noise = torch.randn(self.particles, base.hypotheses.size(), **base.data.like)
-        return {_SITE: noise - noise.mean(0)}
+        return {_SITE: (noise - noise.mean(0)) * base.hypotheses.descends}
 
     def hyper_prior(self) -> Sites:
         return self.base.hyper_prior() | {_SITE: flat_site(_SITE, self.data.facts[_SITE])}
@@ -96,8 +96,8 @@ class SteinDescent(Adaptation):
         """Take the steps. `weight`, (B,), times `slope` is the score of the Gibbs posterior."""
         has_points, weight = (weight > 0)[:, None, None], weight.clamp(min=1e-12)[:, None, None]
         for rate in rates.unbind(-1):
-            direction = _STEIN.direction(u, weight * slope(u)) / weight
-            u = u + rate[..., None, None] * direction.where(has_points, 0)
+            direction = (_STEIN.direction(u, weight * slope(u)) / weight).where(has_points, 0)
+            u = u + self.descent.step(rate.flatten(), direction.flatten(0, -3)).view_as(u)
         return u
 
     def solve(self, target: Target, u: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -147,5 +147,5 @@ class EnsembleMAML(PointMass):
         leaders, reach = ahead.search(partial(stein.solve, weight=weight), u)
         # The chasers move with the prior's centre, and the leaders do not.
         centre, spread = inner.on_query.centre, inner.on_query.spread.detach()
-        gaps = u + (centre - centre.detach()) / spread - leaders
+        gaps = (u + (centre - centre.detach()) / spread - leaders) * inner.model.hypotheses.descends
         return -gaps.square().sum(-1).mean(-1) / (2 * reach.clamp(min=1e-30))

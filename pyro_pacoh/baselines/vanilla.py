@@ -67,7 +67,7 @@ class VanillaBNN(BNN):
         return NoMetaLearning()
 
     def default_adaptation(self) -> Adaptation:
-        return Optimised(SVGD(particles=10, per_coordinate=False), steps=200, learning_rate=0.05)
+        return Optimised(SVGD(particles=10, per_coordinate=False), steps=100, learning_rate=0.1)
 
 
 @dataclass(frozen=True)
