@@ -154,11 +154,12 @@ class GP(LatentGaussian):
     def defaults(self, tasks: Tasks) -> Defaults:
         points = min(tasks.sizes.mean(), _LARGEST_WHOLE_TASK)
         return Defaults(
-            methods=(SVGD(particles=8, per_coordinate=False), VI(samples=4, initial_scale=0.01)),
+            # A mean-field guide that starts wider switches hidden units off before they are of use.
+            methods=(SVGD(particles=12), VI(samples=2, initial_scale=2e-6)),
             steps=500,
             learning_rate=0.05,
             batch_size=max(2, round(_POINTS_A_STEP / points)),
-            jitter=0.5,
+            jitter=1.0,
         )
 
     def default_evidence(self) -> Evidence:

@@ -229,6 +229,12 @@ class Columns(_Wrapper):
 
     positions: tuple[int, ...]
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.positions, tuple | list | range):
+            raise InputError(f"positions must be a list, such as [0, 2], not {self.positions!r}.")
+        object.__setattr__(self, "positions", tuple(self.positions))
+
     def hyper_prior(self, sizes: Sizes) -> Tree:
         if not self.positions or not set(self.positions) <= set(range(sizes.inputs)):
             raise InputError(

@@ -84,7 +84,9 @@ class Linear(LatentGaussian):
         return self._center(values, covariates) + whitened @ self._root(values).T
 
     def defaults(self, tasks: Tasks) -> Defaults:
-        batch_size = min(128, max(4, round(_POINTS_A_STEP / tasks.sizes.mean())))
+        # Without a closed form, a point costs some twenty times as much.
+        points = _POINTS_A_STEP if self.is_exact else _POINTS_A_STEP // 16
+        batch_size = min(128, max(4, round(points / tasks.sizes.mean())))
         return Defaults((SVGD(particles=16),), steps=500, learning_rate=0.05, batch_size=batch_size)
 
     def readable(self, phi: Sites) -> Sites:

@@ -30,7 +30,7 @@ class Network(Settings):
     """
 
     hidden: tuple[int, ...] = (16, 16)
-    sharpness: float = 2.5
+    sharpness: float = 3.0
     spherical: float | None = None
 
     def __post_init__(self) -> None:
