@@ -1,7 +1,6 @@
 """A guarantee for a fitted predictor, in a sentence that anyone can quote."""
 
 import math
-import numbers
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -173,8 +172,8 @@ def _known_points(episodes: Episodes, context_size: Any, by: str, was_split: boo
     words = f"{low if low == high else f'{low} to {high}'} known point{'s' * (high != 1)}"
     if was_split:
         return f"{words}, split as these episodes are"
-    if low != high and isinstance(context_size or 0.5, numbers.Real):
-        words += f" ({context_size or 0.5:.0%} of its own)"
+    if low != high and np.ndim(context_size) == 0:
+        words += f" ({context_size or 0.5:.0%} of its points)"
     return words + {"random": "", "order": ", its first"}.get(by, f", its earliest by {by}")
 
 

@@ -15,7 +15,7 @@ from ..runtime.tracing import RunAt, RunTypical, Site
 from ..settings import check_count
 from ..tasks import Scaling, Tasks
 from ..tasks.names import listing
-from .fingerprints import besides, has_prints, is_known_set, seen_before
+from .fingerprints import besides, copies, has_prints, is_known_set, seen_before
 
 if TYPE_CHECKING:
     from ..posterior.hyper import HyperPosterior
@@ -60,6 +60,7 @@ def check_fresh(posterior: "HyperPosterior", tasks: Tasks) -> None:
             "This prior keeps no fingerprints of its training tasks, so these cannot be checked "
             "against them. If you know that they are new, pass assume_fresh=True."
         )
+    _check_distinct(tasks)
     seen = seen_before(posterior.records, tasks)
     if seen.any():
         raise InputError(
@@ -96,11 +97,21 @@ def training_tasks(posterior: "HyperPosterior", tasks: Tasks | None) -> Tasks:
             f"These are not the {posterior.temperatures.tasks:,} tasks that the fit was trained "
             f"on. Pass all of those, or {_FRESH_WAY_OUT}"
         )
+    _check_distinct(tasks)
     with isolated(0):
         _check_proper(posterior.model)
         _check_scaling(posterior, tasks)
         _check_facts(posterior, tasks)
     return tasks
+
+
+def _check_distinct(tasks: Tasks) -> None:
+    if (repeated := copies(tasks)).any():
+        raise InputError(
+            f"{repeated.sum():,} of these {len(tasks):,} tasks are copies of others "
+            f"({listing(tasks.labels[repeated].tolist(), 5)}), and would count as independent "
+            "evidence. Give each task once; certify's draws= averages over several splits."
+        )
 
 
 def _check_proper(model: Model) -> None:

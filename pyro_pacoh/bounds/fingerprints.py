@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy import sparse, special
 
 from ..tasks import Tasks
@@ -27,6 +28,7 @@ _MARGIN = 7.0
 _CHANCE = 1e-6
 # This many pairs of identical tasks are slips in the data; more are the nature of the data.
 _STRAY_TWINS = 2
+_DISTINCT_SHARE = 0.99
 
 
 def remember(posterior: "HyperPosterior", *parts: Tasks) -> "HyperPosterior":
@@ -91,6 +93,21 @@ def seen_before(records: Mapping[str, np.ndarray], tasks: Tasks) -> np.ndarray:
         likely, among_new.odds > math.log(len(tasks))
     )
     return certain | (likely & too_many)
+
+
+def copies(tasks: Tasks) -> np.ndarray:
+    """A mask over `tasks`, true where one repeats an earlier one, and not by chance."""
+    tasks, mask = tasks[filled := tasks.sizes > 0], np.zeros(len(tasks), bool)
+    prints = _prints(tasks)
+    sums = pd.DataFrame(
+        {"sum": _sums(_mixed(prints.astype(np.uint64)), tasks.sizes), "label": tasks.labels}
+    )
+    equal = sums.duplicated("sum").to_numpy()
+    others = prints[np.repeat(~equal, tasks.sizes)]
+    # Where points hardly ever repeat, whole tasks do not either. Elsewhere the label must tell.
+    are_distinct = len(np.unique(others)) >= _DISTINCT_SHARE * len(others)
+    mask[filled] = equal & (tasks.sizes > 1) if are_distinct else sums.duplicated()
+    return mask
 
 
 class _Matches(NamedTuple):
@@ -178,8 +195,12 @@ def _prints(tasks: Tasks) -> np.ndarray:
 
 def _name(prints: np.ndarray, sizes: np.ndarray) -> str:
     """A name for a set of tasks that ignores the order of tasks and of rows."""
-    starts = (np.cumsum(sizes) - sizes)[sizes > 0]
-    return f"{_FOLDER}{_mixed(np.add.reduceat(prints, starts, dtype=np.uint64)).sum():016x}"
+    return f"{_FOLDER}{_mixed(_sums(prints, sizes)).sum():016x}"
+
+
+def _sums(prints: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The sum of the prints of each task that has any."""
+    return np.add.reduceat(prints, (np.cumsum(sizes) - sizes)[sizes > 0], dtype=np.uint64)
 
 
 def _mixed(numbers: np.ndarray) -> np.ndarray:

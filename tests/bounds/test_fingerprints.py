@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import pyro_pacoh as pacoh
-from pyro_pacoh.bounds.fingerprints import remember, seen_before
+from pyro_pacoh.bounds.fingerprints import copies, remember, seen_before
 
 
 @dataclass
@@ -102,6 +102,14 @@ def test_many_seen_tasks_are_found_where_no_single_one_could_be():
     rng = np.random.default_rng(0)
     old = [coins(rng, 16) for _ in range(100)]
     assert seen(old, old[:50]).mean() > 0.5
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_equal_tasks_are_copies_only_if_their_labels_or_their_rarity_say_so(kind):
+    rng = np.random.default_rng(0)
+    tasks = pacoh.Tasks.from_arrays([kind(rng) for _ in range(200)])
+    assert not copies(tasks).any()
+    assert np.flatnonzero(copies(tasks[[*range(200), 3]])).tolist() == [200]
 
 
 def test_images_and_many_tasks():

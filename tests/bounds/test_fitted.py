@@ -154,6 +154,25 @@ def test_seen_tasks_are_refused_after_saving_too(tmp_path):
         bounds.without_fingerprints(loaded).certify(FRESH, loss=OFF)
 
 
+def test_copies_of_a_task_do_not_count_as_more_tasks(vi):
+    twice = FRESH[[0, 1, 2, 0]]
+    for tasks in (twice, pacoh.Tasks.from_arrays([(x.flip(0), y.flip(0)) for x, y in twice])):
+        with pytest.raises(InputError, match="1 of these 4 tasks are copies"):
+            vi.certify(tasks, loss=OFF)
+    with pytest.raises(InputError, match="copies"):
+        fit(TRAIN[[*range(9), 0]], "vi").certify(loss=OFF)
+
+
+def test_the_sentence_says_how_tasks_were_split(vi):
+    tasks = conjugate.tasks([4, 8, 10], seed=4)
+    for options, words in [
+        ({}, "2 to 5 known points (50% of its points),"),
+        ({"context_size": np.array([1, 2, 3])}, "1 to 3 known points,"),
+        ({"context_size": 1, "by": "x0"}, "1 known point, its earliest by x0,"),
+    ]:
+        assert words in vi.certify(tasks, **options).sentence
+
+
 def test_a_loaded_prior_needs_its_own_training_tasks(vi, tmp_path):
     vi.save(tmp_path / "prior.pacoh")
     loaded = pacoh.load(tmp_path / "prior.pacoh", model=conjugate.model())

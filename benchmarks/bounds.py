@@ -1,0 +1,225 @@
+"""Validity and tightness of the bounds. docs/bounds.md has the results.
+
+python -m benchmarks.bounds                    # all four studies
+python -m benchmarks.bounds sizes --figure sizes.png
+"""
+
+import argparse
+import math
+import warnings
+
+import numpy as np
+import pandas as pd
+import pyro
+import pyro.distributions as dist
+import torch
+from scipy.special import log_expit, softmax
+
+import pyro_pacoh as pacoh
+from pyro_pacoh import bounds
+
+# The published bound of PACOH on Logistic, and its true error, by the number of tasks.
+PUBLISHED = {64: (0.829, 0.161), 256: (0.603, 0.143), 1024: (0.477, 0.133)}
+
+
+def logistic_model():
+    """The published one: hyper-prior N(0, 20²I), prior N(φ, 10²I)."""
+
+    def hyper_prior():
+        return pyro.sample("center", dist.Normal(0.0, 20.0).expand([2]).to_event(1))
+
+    def prior(center):
+        return pyro.sample("w", dist.Normal(center, 10.0).to_event(1))
+
+    def likelihood(w, x, y=None):
+        with pyro.plate("points", len(x)):
+            return pyro.sample("y", dist.Bernoulli(logits=x @ w), obs=y)
+
+    return pacoh.MetaModel(hyper_prior, prior, likelihood)
+
+
+def fit_logistic(tasks, seed, steps=300, **options):
+    objective = pacoh.PACOH(pacoh.PriorSampling(32))
+    settings = {"objective": objective, "steps": steps, "seed": seed, "progress": False}
+    return pacoh.fit(logistic_model(), tasks, pacoh.VI(samples=4), **settings, **options)
+
+
+def simulate(centers, rng, size, samples, tasks):
+    """New Logistic tasks in plain NumPy: each hypothesis's margins on the context and the query."""
+    x, y = pacoh.datasets.Logistic().draw(rng, tasks, size + 8, True)
+    w = rng.normal(rng.choice(centers, tasks)[:, None], 10, (tasks, samples, 2))
+    return np.split((w @ x.swapaxes(1, 2)) * (2 * y[:, None] - 1), [size], -1)
+
+
+def gibbs_error(centers, rng, size, samples, power=None, beta=None, tasks=4000):
+    """The true error of one hypothesis, weighed by its likelihood to a power or by its errors."""
+    known, new = simulate(centers, rng, size, samples, tasks)
+    logits = power * log_expit(known).sum(-1) if power else -beta * (known < 0).mean(-1)
+    return (softmax(logits, -1) * (new < 0).mean(-1)).sum(-1).mean()
+
+
+def predictor_error(certificate, rng, tasks):
+    """The true error of the most probable class, given 4 points."""
+    centers = np.concatenate([each.phis["center"].numpy() for each in certificate.predictors])
+    known, new = simulate(centers, rng, 4, 128, tasks)
+    weights = softmax(certificate.predictors[0].power * log_expit(known).sum(-1), -1)
+    return np.mean((weights[..., None] * np.tanh(new / 2)).sum(1) < 0)
+
+
+def logistic(options):
+    """The papers' bound and the kl certificate, from one fit at the papers' temperatures."""
+    for n, (published, error) in PUBLISHED.items():
+        rows = []
+        for seed in range(options.seeds):
+            tasks, rng = pacoh.datasets.Logistic().tasks(n, 5, seed), np.random.default_rng(seed)
+            posterior = fit_logistic(tasks, seed, lam="sqrt(n)", beta=math.sqrt(5))
+            shared = {"loss": bounds.zero_one(), "delta": 0.1, "seed": seed}
+            papers = posterior.bound(as_published=True, samples=128, **shared)
+            certificate = posterior.certify(context_size=4, method=pacoh.PriorSampling(), **shared)
+            centers = posterior.sample(seed=seed)["center"]
+            rows.append(
+                {
+                    "papers' bound": papers.bound,
+                    **papers.terms,
+                    "true": gibbs_error(centers, rng, 5, 128, posterior.power),
+                    "certificate": certificate.bound,
+                    "its true": predictor_error(certificate, rng, 4000),
+                }
+            )
+        means = pd.DataFrame(rows).mean().round(3).to_dict()
+        print(f"n = {n}, published {published} for {error}:", means, flush=True)
+
+
+def validity(options):
+    """Fit and bound on many draws of the training tasks, and count the bounds that are too low."""
+    world, loss, n, samples = pacoh.datasets.Logistic(), bounds.zero_one(), 128, 8
+    temperatures, rows, gap = {"lam": 30.0, "beta": 5.0}, [], None
+    for seed in range(options.runs):
+        rng = np.random.default_rng(seed)
+        posterior = fit_logistic(world.tasks(n, 8, seed), seed, steps=30, learning_rate=0.2)
+        centers, shared = posterior.sample(seed=seed)["center"], {"loss": loss, "delta": 0.1}
+        learner = {"samples": samples, **temperatures}
+        gap = gap or bounds.size_gap(
+            posterior, world, loss=loss, training_size=8, context_size=2, **learner
+        )
+        forms = {
+            "meta": ({}, {"size": 8, "power": 1.0}),
+            "Gibbs": ({"learner": "loss"}, {"size": 8, "beta": 5.0}),
+            "larger tasks": ({"size_gap": gap.estimate}, {"size": 2, "power": 1.0}),
+            "subsets": ({"context_size": 2}, {"size": 2, "power": 1.0}),
+        }
+        for name, (form, later) in forms.items():
+            bound = posterior.bound(draws=2, seed=seed, **shared, **learner, **form)
+            rows.append((name, bound, gibbs_error(centers, rng, samples=samples, **later)))
+        shared |= {"context_size": 4, "method": pacoh.PriorSampling(), "draws": 1, "seed": seed}
+        one_prior = posterior.certify(**shared)
+        fresh = one_prior.predictors[0].certify(world.tasks(n, 8, 10**6 + seed), **shared)
+        truth = predictor_error(one_prior, rng, 1000)
+        rows += [("certificate, training", one_prior, truth), ("certificate, fresh", fresh, truth)]
+    table = pd.DataFrame(
+        {
+            "form": name,
+            "bound": bound.bound,
+            "true": truth,
+            "fails": bound.bound < truth,
+            "empirical term fails": bound.terms["empirical loss"] < truth,
+        }
+        for name, bound, truth in rows
+    )
+    print(f"{options.runs} runs at δ = 0.1", table.groupby("form", sort=False).mean(), sep="\n")
+
+
+def wave_model(largest):
+    """A line and a wave, whose 'likelihood' is the clipped squared error that is bounded."""
+
+    def hyper_prior():
+        return pyro.sample("center", dist.Normal(torch.tensor([5.0, 0, 0, 0]), 1.0).to_event(1))
+
+    def prior(center):
+        return pyro.sample("w", dist.Normal(center, 0.5).to_event(1))
+
+    def likelihood(w, x, y=None):
+        f = torch.cat([torch.ones_like(x), x / 3, (1.5 * x).sin(), (1.5 * x).cos()], -1) @ w
+        with pyro.plate("points", len(x)):
+            pyro.factor("loss", -((f - y) / largest).square().clamp(max=1))
+        return f
+
+    return pacoh.MetaModel(hyper_prior, prior, likelihood)
+
+
+def sizes(options):
+    """Δ_λ and the three bounds on Sinusoid, for later tasks of 5 points, with α = β = m_i."""
+    world, n, lam, rows = pacoh.datasets.Sinusoid(), 200, 100.0, []
+    learner = {"loss": bounds.clipped_squared_error(2.0), "learner": "loss", "samples": 64}
+    estimator = pacoh.PriorSampling(32)
+    for m in (5, 10, 30, 50, 100):
+        tasks, shared = world.tasks(n, m), {"lam": lam, "beta": float(m)}
+        whole, part = (
+            pacoh.fit(
+                wave_model(2.0),
+                tasks,
+                pacoh.VI(samples=2),
+                objective=objective,
+                steps=200,
+                batch_size=16,
+                seed=0,
+                progress=False,
+                **shared,
+            )
+            for objective in (pacoh.PACOH(estimator), pacoh.PACMAML(estimator, pacoh.Subsets(5), m))
+        )
+        gap = bounds.size_gap(
+            whole, world, training_size=m, context_size=5, draws=100, tasks=32, **shared, **learner
+        )
+        shared |= {"draws": 4, **learner}
+        rows.append(
+            {
+                "m_i": m,
+                "Δ_λ": gap.estimate,
+                "equal sizes": whole.bound(**shared).bound,
+                "larger tasks": whole.bound(size_gap=gap.estimate, **shared).bound,
+                "subsets": part.bound(context_size=5, alpha=m, **shared).bound,
+            }
+        )
+        print({name: round(value, 3) for name, value in rows[-1].items()}, flush=True)
+    if options.figure:
+        groups = [("Δ_λ",), ("equal sizes", "larger tasks", "subsets")]
+        table = pd.DataFrame(rows).set_index("m_i")
+        left, right = table.plot(subplots=groups, layout=(1, 2), figsize=(8, 3), marker="o")[0]
+        right.set_ylabel("bound on the clipped squared error")
+        left.figure.savefig(options.figure, dpi=90, bbox_inches="tight")
+
+
+def physionet(options):
+    """Haematocrit after hour 24 from the values before: certify on 500 stays, check on 500 more."""
+    train, fresh, others = pacoh.datasets.physionet("HCT")
+    posterior = pacoh.fit(pacoh.GP(), train, seed=0, progress=False)
+    losses = bounds.error_beyond(3), bounds.error_beyond(5), bounds.interval_miss(0.9)
+    for loss in losses:
+        certificate = posterior.certify(fresh, loss=loss)
+        measured = posterior.certify(others, loss=loss).risk
+        print(certificate.sentence, f"Here {certificate.risk:.3f}; on the others {measured:.3f}.")
+
+
+def main():
+    studies = {each.__name__: each for each in (logistic, sizes, physionet, validity)}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("studies", nargs="*", help=f"some of: {' '.join(studies)}")
+    parser.add_argument("--seeds", type=int, default=3, help="of logistic")
+    parser.add_argument("--runs", type=int, default=200, help="of validity")
+    parser.add_argument("--figure", help="a file for the picture of sizes")
+    options = parser.parse_args()
+    if unknown := set(options.studies) - set(studies):
+        parser.error(f"there is no study {min(unknown)!r}")
+    torch.set_num_threads(1)
+    # The bounds are about these learners as they are, however few of their draws count.
+    warnings.filterwarnings("ignore", "The evidence rests on", pacoh.PacohWarning)
+    for name in options.studies or studies:
+        try:
+            studies[name](options)
+        except pacoh.InputError as error:
+            print(f"{name} skipped: {error}")
+
+
+if __name__ == "__main__":
+    main()
