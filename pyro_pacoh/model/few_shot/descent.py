@@ -39,7 +39,7 @@ class Descent(Adaptation):
     """
 
     steps: int = 5
-    learning_rate: float = 0.3
+    learning_rate: float = 3.0
     proximal: bool = False
 
     def __post_init__(self) -> None:

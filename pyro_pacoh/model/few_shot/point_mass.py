@@ -80,7 +80,7 @@ class PointMass(Objective):
     def __post_init__(self) -> None:
         if not isinstance(self.descent, Descent) or not isinstance(self.subsets, Subsets | None):
             raise InputError(
-                f"Write {type(self).__name__}(Descent(steps=5, learning_rate=0.3), Subsets(5)), or "
+                f"Write {type(self).__name__}(Descent(steps=5, learning_rate=1.0), Subsets(5)), or "
                 f"leave either out; not {self.descent!r}, {self.subsets!r}."
             )
 
@@ -212,6 +212,7 @@ class Reptile(PointMass):
         subsets: by default the descent is on all of a task's points.
     """
 
+    descent: Descent = field(default_factory=lambda: Descent(learning_rate=10.0))
     subsets: Subsets | None = None
 
     name = "reptile"
