@@ -21,6 +21,7 @@ from .families import means as means
 from .families.bnn import BNN as BNN
 from .families.bnn import MLP as MLP
 from .families.bnn import ConvNet as ConvNet
+from .families.bnn import HeadMode as HeadMode
 from .families.bnn import LastLayer as LastLayer
 from .families.estimators import Blocks as Blocks
 from .families.estimators import Variational as Variational

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from ...errors import ModelError
 from ...inference.vi import mirrored_noise
+from ...model.adaptation import Adaptation
 from ...model.base import Model
 from ...model.evidence import Estimate, Evidence
 from ...model.predictive import Adapted, Mixture, Sampled, Statistic
 from ...runtime.batching import over_rows
 from ...runtime.tracing import Sites
-from ...settings import check_count
+from ...settings import check_count, check_positive
 from ...tasks import Batch
 from ..likelihoods import Categorical
 from ..quadrature import normal_grid
@@ -34,6 +35,8 @@ _OUTER_DRAWS = 32
 _HEAD_DRAWS = 512
 # A fit tolerates a slightly loose bound; a prediction has only one try.
 _ROUNDS_TO_PREDICT = 40
+# A posterior to this power is as good as its mode.
+_COLD = 1e3
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ class LastLayer(Evidence):
     """
 
     samples: int = 8
-    rounds: int = 12
+    rounds: int = 20
 
     def __post_init__(self) -> None:
         check_count("samples", self.samples)
@@ -98,6 +101,43 @@ class LastLayer(Evidence):
         with torch.no_grad():
             z, log_weights = over_rows(one_prior, phis, vectorize=False, randomness="different")
         return Sampled(model, phis, context, log_weights, z)
+
+
+@dataclass(frozen=True)
+class HeadMode(Adaptation):
+    """The most probable last layer of a `BNN`, by Newton's method, for few-shot classification.
+
+    A Gaussian prior over a linear layer does not know that each class is one cluster of features,
+    so the full posterior picks the right class with too little confidence. The mode, with the
+    likelihood to a higher power, mends that.
+
+    Args:
+        power: multiplies the likelihood's power. Choose it on validation tasks.
+    """
+
+    power: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_positive("power", self.power)
+
+    def check(self, model: Model) -> None:
+        bnn = cast("BNN", model)
+        if not hasattr(model, "net") or bnn.net.lower_size or bnn.response.noise_size:
+            raise ModelError(
+                "HeadMode needs a BNN for classes or counts in which only the head adapts. Use "
+                'method="map".'
+            )
+
+    def adapt(self, model: Model, phis: Sites, context: Batch, power: Tensor) -> Adapted:
+        bnn, rest = cast("BNN", model), power.new_zeros(len(power), 1, 0)
+
+        def one_prior(phi: Sites) -> Tensor:
+            features = bnn.hypotheses.features(phi, context)
+            return _Heads.of(bnn, phi, context, features, self.power * power, rest).mode()
+
+        with torch.no_grad():
+            z = over_rows(one_prior, phis, vectorize=False)
+        return Sampled(model, phis, context, z.new_zeros(z.shape[:-1]), z)
 
 
 def _rest_size(model: "BNN") -> int:
@@ -178,6 +218,14 @@ class _Heads:
         head = self.loc.head + self.scale.head * standard.transpose(-3, -2).to(noise)
         parts = self.lower[:, :, None], self.model.net.head_vector(head), noise
         return torch.cat([part.expand(*head.shape[:3], -1) for part in parts], -1), log_evidence
+
+    def mode(self) -> Tensor:
+        """The head's most probable weights, (B, L, size)."""
+        cold = replace(self, power=self.power * _COLD, design=self.design / math.sqrt(_COLD))
+        fitted = cold._variational(_ROUNDS_TO_PREDICT)
+        centre = fitted.draw(torch.zeros_like(self.loc.head[:, None]).double())[..., 0, :]
+        step = self.scale.head * centre.to(self.power) / math.sqrt(_COLD)
+        return self.model.net.head_vector(self.loc.head + step)
 
     @cached_property
     def _gaussian(self) -> tuple[GaussianProblem, Tensor]:

@@ -19,7 +19,8 @@ from ...runtime.batching import outside_vmap
 Expectation = Callable[..., Tensor]
 
 _LONGEST_STEP = 0.7  # a full natural-gradient step can oscillate
-_TOLERANCE = 2e-3  # nats gained by a step of full length
+_NARROW = 1e-6
+_TOLERANCE = 1e-2  # nats gained by a step of full length
 
 
 class VariationalLayer(NamedTuple):
@@ -77,19 +78,24 @@ def _search(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each problem has its own step length and its own end, so none depends on its neighbours."""
 
+    def factors(centre: Tensor, spread: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The expected log likelihood, and the factors that have its derivatives."""
+        leaves = centre.detach().requires_grad_(), spread.detach().requires_grad_()
+        expected = expectation(offset + leaves[0], leaves[1], *arguments)
+        slope, curve = torch.autograd.grad(expected.sum(), leaves)
+        precision = -(curve + curve.mT)
+        return expected.detach(), slope + (precision @ centre[..., None])[..., 0], precision
+
     def at(shift: Tensor, precision: Tensor) -> _Point:
         mean, covariance, divergence = _gaussian(design, shift, precision)
-        centre, spread = (each.requires_grad_() for each in _marginals(design, mean, covariance))
-        expected = expectation(offset + centre, spread, *arguments)
-        slope, curve = torch.autograd.grad(expected.sum(), (centre, spread))
-        wanted = -(curve + curve.mT)
-        pull = slope + (wanted @ centre.detach()[..., None])[..., 0]
-        bound = (expected.detach() - divergence).nan_to_num(-torch.inf, neginf=-torch.inf)
-        return _Point(bound, shift, precision, pull, wanted, mean, covariance, divergence)
+        expected, *wanted = factors(*_marginals(design, mean, covariance))
+        bound = (expected - divergence).nan_to_num(-torch.inf, neginf=-torch.inf)
+        return _Point(bound, shift, precision, wanted[0], wanted[1], mean, covariance, divergence)
 
-    # The start is narrow: under a wide prior, the expectation of exp(f) may overflow.
-    unit = torch.eye(offset.shape[-1]).to(offset).expand(*offset.shape, -1)
-    best = at(torch.zeros_like(offset), unit * (design.square().sum(-1).mT[..., None] > 100) / 100)
+    # From the prior's own width the first steps overshoot, so start as narrow as the curvature.
+    zero = torch.zeros_like(offset)
+    curvature = factors(zero, torch.diag_embed(zero + _NARROW))[2]
+    best = at(zero, curvature * (curvature.diagonal(dim1=-2, dim2=-1) > 0)[..., None])
     length = torch.full_like(best.bound, _LONGEST_STEP)
     active = torch.ones_like(length, dtype=torch.bool)
     for _ in range(rounds):
@@ -101,7 +107,7 @@ def _search(
         better = active & (gain > 0)
         best = _Point(*(a.where(_like(better, a), b) for a, b in zip(trial, best, strict=True)))
         active &= ~(gain.abs() < _TOLERANCE * length) & (length > 1e-9)
-        length = torch.where(better, 1.3 * length, length / 3).clamp(max=_LONGEST_STEP)
+        length = torch.where(better, 1.5 * length, length / 2.5).clamp(max=_LONGEST_STEP)
         if not active.any():
             break
     return best.mean, best.covariance, best.divergence
