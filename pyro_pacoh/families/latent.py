@@ -64,7 +64,7 @@ class LatentGaussian(Model):
 
     @abstractmethod
     def process(self, values: Tree, x: Tensor, covariates: Tensor) -> tuple[Process, Tensor | None]:
-        """The prior at x (..., m, d) of tasks with `covariates` (..., c), and the noise's factor."""
+        """The prior at x (..., m, d), given `covariates` (..., c), and the noise's factor."""
 
     @abstractmethod
     def draw_whitened(self, phi: Sites, x: Tensor, covariates: Tensor, scale: Tensor) -> Tensor:

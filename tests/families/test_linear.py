@@ -1,0 +1,78 @@
+"""Linear, against the conjugate hyper-posterior and statsmodels."""
+
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+
+import pyro_pacoh as pacoh
+from pyro_pacoh import likelihoods
+from tests import conjugate
+
+CONJUGATE = pacoh.Linear(
+    likelihoods.Gaussian(noise=0.3, spread=0),
+    center_scale=1.0,
+    scale=conjugate.SPREAD,
+    spread=0,
+    intercept=False,
+)
+
+
+@pytest.mark.parametrize("method", ["map", "vi", "svgd"])
+@pytest.mark.parametrize(("lam", "beta"), [(math.inf, None), (12, None), (3.5, 2.0)])
+def test_methods_recover_the_conjugate_hyper_posterior(method, lam, beta):
+    tasks = conjugate.tasks([2, 3, 5, 8, 13, 30] * 2)
+    scaling = pacoh.Scaling.identity(tasks.schema)
+    posterior = pacoh.fit(
+        CONJUGATE, tasks, method, lam=lam, beta=beta, scaling=scaling, seed=0, progress=False
+    )
+    mean, covariance = conjugate.hyper_posterior(tasks, lam=lam, beta=beta)
+    sd, draws = np.sqrt(np.diag(covariance)), posterior.sample(20_000, seed=0)["center"]
+    assert np.all(abs(draws.mean(0) - mean) < 0.1 * sd)
+    if method != "map":
+        np.testing.assert_allclose(draws.std(0), sd, rtol=0.1 if method == "vi" else 0.2)
+
+
+def test_a_tasks_own_coefficients_follow_the_gibbs_posterior():
+    tasks = conjugate.tasks([4, 4])
+    scaling = pacoh.Scaling.identity(tasks.schema)
+    posterior = pacoh.fit(
+        CONJUGATE, tasks, "map", beta=2.0, steps=5, scaling=scaling, seed=0, progress=False
+    )
+    center, count = posterior.phis["center"][0].numpy(), 20_000
+    mean, covariance = conjugate.gibbs_posterior(center, *tasks[0], power=0.5)
+    draws = posterior.adapt(*tasks[0]).sample(count, seed=0)["w"]
+    whitened = np.linalg.solve(np.linalg.cholesky(covariance), (draws - mean).T)
+    assert np.all(abs(whitened.mean(1)) < 4 / math.sqrt(count))
+    assert np.all(abs(np.cov(whitened) - np.eye(2)) < 4 * math.sqrt(2 / count))
+
+
+def test_with_many_tasks_the_mode_is_statsmodels_maximum_likelihood_fit():
+    rng, n, m = np.random.default_rng(0), 120, 8
+    dose = rng.normal(size=n)
+    w = rng.multivariate_normal([1, -1], [[0.5, 0.2], [0.2, 0.3]], n)
+    w += np.outer(dose, [0.7, 0.3])
+    task, x = np.repeat(np.arange(n), m), rng.normal(size=n * m)
+    y = w[task, 0] + w[task, 1] * x + 0.4 * rng.normal(size=n * m)
+    frame = pd.DataFrame({"task": task, "x": x, "dose": dose[task], "y": y})
+    tasks = pacoh.Tasks.from_frame(frame, task="task", x=["x"], y="y", covariates=["dose"])
+    scaling = pacoh.Scaling.identity(tasks.schema)
+    fitted = pacoh.fit(pacoh.Linear(), tasks, "map", scaling=scaling, seed=0, progress=False)
+    found = fitted.summary()["mean"]
+
+    reference = sm.MixedLM.from_formula("y ~ x * dose", frame, "~x", groups="task").fit(reml=False)
+    sds = np.sqrt(np.diag(reference.cov_re))
+    expected = {
+        "center[0]": reference.fe_params["Intercept"],
+        "center[1]": reference.fe_params["x"],
+        "effects[0, 0]": reference.fe_params["dose"],
+        "effects[0, 1]": reference.fe_params["x:dose"],
+        "scale[0]": sds[0],
+        "scale[1]": sds[1],
+        "correlation[0]": reference.cov_re.iloc[0, 1] / sds.prod(),
+        "likelihood.noise": math.sqrt(reference.scale),
+    }
+    # The hyper-prior moves each by about 1/n; their standard errors are ten times that.
+    assert dict(found) == pytest.approx(expected, abs=1 / n)
