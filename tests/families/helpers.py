@@ -1,5 +1,7 @@
 """Small tasks, and priors drawn at random, for the tests of GP and Linear."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
@@ -20,6 +22,12 @@ def unfitted(model, tasks, **options):
     """One prior near the hyper-prior's centre, which sees the data as they are."""
     options = {"scaling": pacoh.Scaling.identity(tasks.schema)} | options
     posterior = pacoh.fit(model, tasks, "map", steps=1, seed=0, progress=False, **options)
+    # A fit may start far out, where plain draws from the prior are too poor a reference.
+    centre, spread = (
+        part.flatten() for part in (posterior.chains[0].centre, posterior.chains[0].spread)
+    )
+    noise = torch.from_numpy(np.random.default_rng(0).normal(size=(1, len(centre))))
+    posterior = replace(posterior, priors=centre + 0.3 * spread * noise)
     return posterior, {name: value[0] for name, value in posterior.phis.items()}
 
 
