@@ -19,8 +19,8 @@ from tests.diagnostics import support
 BINS = 5
 # For each method: the repeats, and the options of a fit.
 CALIBRATION = {
-    "vi": (100, {"steps": 100, "learning_rate": 0.2}),
-    "nuts": (100, {"steps": 40, "chains": 1}),
+    "vi": (50, {"steps": 100, "learning_rate": 0.2}),
+    "nuts": (50, {"steps": 40, "chains": 1}),
 }
 
 

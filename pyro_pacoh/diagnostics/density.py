@@ -9,11 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import InputError
+from ..bounds.fingerprints import has_prints, seen_before
+from ..errors import InputError, warn
 from ..fitting import digest
 from ..runtime.isolation import child_seed, isolated, seeded
 from ..runtime.tracing import Run, RunAt
 from ..tasks import Batch, Tasks, group_by_size
+from ..tasks.names import listing
 
 if TYPE_CHECKING:
     from ..posterior.hyper import HyperPosterior
@@ -53,6 +55,18 @@ def with_tasks(posterior: "HyperPosterior", tasks: Tasks | None) -> "HyperPoster
             "other tasks go in held_out=, where that is offered."
         )
     return replace(posterior, tasks=tasks)
+
+
+def warn_if_seen(posterior: "HyperPosterior", held_out: Tasks) -> None:
+    """Say so if tasks that should be new took part in the fit, or in choosing it."""
+    tasks = posterior.conformed(held_out)
+    tasks = tasks[tasks.sizes > 0]
+    seen = seen_before(posterior.records, tasks) if tasks and has_prints(posterior.records) else []
+    if np.any(seen):
+        warn(
+            f"The fit has seen {listing(tasks.labels[seen], 5)} of the held-out tasks, so their "
+            "scores are too good. Hold out other tasks."
+        )
 
 
 def training_tasks(posterior: "HyperPosterior") -> Tasks:

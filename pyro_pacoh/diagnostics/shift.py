@@ -17,7 +17,7 @@ from ..errors import InputError, warn
 from ..runtime.isolation import child_seed, chosen_seed
 from ..runtime.jobs import run_jobs
 from ..tasks import Episodes, Tasks
-from .density import evenly, training_tasks
+from .density import evenly, training_tasks, warn_if_seen
 from .selection.folds import Options, fit_quietly, fold_of_each, options_of
 
 if TYPE_CHECKING:
@@ -44,6 +44,7 @@ def with_reference(
         tasks = evenly(posterior.conformed(tasks), _MOST_REFERENCES)
         if not len(tasks.x):
             raise InputError("The held-out tasks have no points. Give tasks with some.")
+        warn_if_seen(posterior, tasks)
         scores = _reference_scores(posterior, tasks, by, seed)
     elif posterior.tasks is None:
         raise InputError("A saved prior holds no tasks to cross-validate. Pass held-out tasks.")

@@ -180,3 +180,13 @@ def test_every_setting_of_the_default_space_can_be_fitted(model):
 def test_bad_input_is_refused_before_any_fit(tasks, call, message):
     with pytest.raises(pacoh.InputError, match=message):
         call(tasks)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["NeuralProcess", "MLAP", "BMAML"])
+def test_baselines_can_be_compared_and_exported(name):
+    tasks, model = conjugate.tasks([4] * 3), getattr(pacoh.baselines, name)()
+    posterior = pacoh.fit(model, tasks, steps=2, seed=0, progress=False)
+    table = pacoh.compare(posterior, tasks, held_out=conjugate.tasks([4], seed=1), progress=False)
+    assert np.isfinite(table["rmse"]).sum() == 3
+    assert np.isfinite(posterior.to_arviz(draws=2).posterior_predictive["y"]).all()

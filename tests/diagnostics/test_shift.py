@@ -79,3 +79,8 @@ def test_sinusoids_against_cosines():
     posterior = posterior.with_reference(sines.tasks(1000, seed=1))
     assert 0.03 <= posterior.check_shift(sines.tasks(5000, seed=2))["shifted"].mean() <= 0.07
     assert posterior.check_shift(cosines.tasks(1000, seed=3))["shifted"].mean() > 0.9
+
+
+def test_tasks_that_were_fitted_are_no_reference(by_svgd, tasks):
+    with pytest.warns(pacoh.PacohWarning, match="has seen"):
+        by_svgd.with_reference(tasks[1::2])

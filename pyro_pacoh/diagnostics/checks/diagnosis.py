@@ -6,6 +6,8 @@ from collections.abc import Callable
 from tqdm.auto import tqdm
 
 from ...errors import FitError, PacohWarning
+from ...tasks import Episodes
+from ..density import warn_if_seen
 from . import generalisation, inference
 from .examination import CannotCheckError, Examination
 from .findings import Diagnosis, Finding
@@ -27,7 +29,9 @@ CHECKS: tuple[Callable[[Examination], Finding | None], ...] = (
 
 def diagnose(exam: Examination, progress: bool) -> Diagnosis:
     """See `HyperPosterior.diagnose`."""
-    findings = {}
+    findings, held_out = {}, exam.held_out
+    if held_out is not None:
+        warn_if_seen(exam.posterior, held_out.query if isinstance(held_out, Episodes) else held_out)
     for check in tqdm(CHECKS, "checks", disable=not progress):
         try:
             with warnings.catch_warnings():

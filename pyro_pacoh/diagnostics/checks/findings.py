@@ -53,6 +53,8 @@ class Diagnosis(Mapping[str, Finding]):
     def headline(self) -> str:
         """One sentence for all."""
         ran = sum(finding.status != "skipped" for finding in self.values())
+        if not ran:
+            return "No check could run."
         skipped = f"; {len(self) - ran} could not run" if ran < len(self) else ""
         return f"{len(self.warnings) or 'None'} of {ran} checks found a fault{skipped}."
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ...bounds.fingerprints import remember
 from ...errors import FitError, InputError
 from ...model.base import Model, check_training_tasks
 from ...posterior.hyper import HyperPosterior
@@ -116,6 +117,10 @@ def tune(
         raise scores
     best = _options(fixed, values, choice)
     posterior = fit_quietly(best, tasks, child_seed(seed, 0))
+    if held_out is not None:  # they chose the fit, so they cannot certify it
+        posterior = remember(
+            posterior, *(held_out if isinstance(held_out, Episodes) else [held_out])
+        )
     return Tuning(posterior, best, _table(values, outcomes, reached))
 
 
@@ -214,12 +219,21 @@ def _options(fixed: Options, space: Space, choice: Choice) -> Options:
     return checked(options)
 
 
+def _change(name: str, default: Any, value: Any) -> str:
+    """A setting in few words: of a part like the default, only the fields that differ."""
+    if not is_dataclass(value) or type(value) is not type(default):
+        return f"{name}={value!r}"
+    pairs = ((f.name, getattr(default, f.name), getattr(value, f.name)) for f in fields(value))
+    changed = [f"{name}.{field}={new!r}" for field, old, new in pairs if new != old]
+    return ", ".join(changed) or f"{name}={value!r}"
+
+
 def _table(
     space: Space, outcomes: list[tuple[Choice, Scores | FitError]], reached: list[float]
 ) -> pd.DataFrame:
     rows = []
     for (choice, scores), value in zip(outcomes, reached, strict=True):
-        changes = ", ".join(f"{name}={space[name][i]!r}" for name, i in choice.items() if i)
+        changes = ", ".join(_change(n, space[n][0], space[n][i]) for n, i in choice.items() if i)
         row: dict[str, Any] = {"goal": value}
         if isinstance(scores, Scores):
             row |= {n: scores[n] for n in ("log_density", "rmse", "accuracy") if n in scores}
