@@ -83,7 +83,7 @@ class _Bend(Transform):
 
     def _inverse(self, g: Tensor) -> Tensor:
         level, flatness = g * self.gain - self.shift, 1 - self.slant.square()
-        radius = level.hypot(self.width * flatness.sqrt())
+        radius = (level.square() + self.width.square() * flatness).sqrt()
         return self.centre + (level + self.slant * radius) / flatness
 
     def log_abs_det_jacobian(self, y: Tensor, g: Tensor) -> Tensor:
@@ -109,8 +109,18 @@ class Warped(dist.TransformedDistribution):
     def _moments(self) -> tuple[Tensor, Tensor]:
         base: Distribution = self.base_dist
         loc, scale = base.loc, base.scale  # type: ignore[attr-defined]
-        nodes, spacing = sinh_grid(loc, scale, loc - _REACH * scale, loc + _REACH * scale, 64)
-        weights = (spacing + torch.stack([base.log_prob(node) for node in nodes])).softmax(0)
+        one = loc.new_ones([1] * loc.dim())
+        offsets, spacing = sinh_grid(0 * one, one, -_REACH * one, _REACH * one, 64)
+        nodes = torch.addcmul(loc, scale, offsets)
+        # The usual bases have the same weights at all points of a task, which saves most work.
+        if isinstance(base, dist.Normal):
+            log_density = -offsets.square() / 2
+        elif isinstance(base, dist.StudentT):
+            df = base.df[tuple(slice(None if step else 1) for step in base.df.stride())]
+            log_density = -(df + 1) / 2 * (offsets.square() / df).log1p()
+        else:
+            log_density = torch.stack([base.log_prob(node) for node in nodes])
+        weights = (spacing + log_density).softmax(0)
         targets = self.transforms[0](nodes).where(weights > 1e-30, 0.0)
         mean = (weights * targets).sum(0)
         return mean, (weights * (targets - mean).square()).sum(0)
