@@ -29,7 +29,7 @@ BASELINES = {
         0.327,
         {
             f"scale {scale}, noise {noise}": {"model": baselines.vanilla_bnn(scale, noise)}
-            for scale, noise in [(1.0, 0.1), (1.0, 0.3), (2.0, 0.3)]
+            for scale, noise in [(1.0, 0.1), (1.0, 0.3)]
         },
     ),
     "MLL-GP": (
@@ -42,9 +42,8 @@ BASELINES = {
     "MLAP": (
         0.219,
         {
-            f"{name} network, weight {weight}": {"model": baselines.MLAP(network, weight)}
+            f"{name} network": {"model": baselines.MLAP(network, steps=100), "steps": 600}
             for name, network in NETWORKS.items()
-            for weight in (1.0, 2.0)
         },
     ),
     "MAML": (
@@ -62,11 +61,11 @@ BASELINES = {
     "BMAML": (
         0.225,
         {
-            f"{name} network, {loss} loss": {
-                "model": baselines.BMAML(NETWORKS[name], descent=pacoh.Descent(3, 1.0), loss=loss),
+            f"{name} network": {
+                "model": baselines.BMAML(network, descent=pacoh.Descent(2, 2.0)),
                 "steps": 200,
             }
-            for name, loss in [("plain", "ensemble"), ("plain", "chaser"), ("default", "ensemble")]
+            for name, network in NETWORKS.items()
         },
     ),
     "neural process": (

@@ -55,10 +55,15 @@ def posterior_bound(
     tasks = training_tasks(posterior, tasks)
     grid = list(product(_values("lam", lam), _values("beta", beta)))
     _check_sizes(tasks, context_size, alpha, learner, size_gap, len(grid))
-    shared = {"delta": delta, "tails": tails, "size_gap": size_gap, "as_published": as_published}
+    shared: dict[str, Any] = {
+        "delta": delta,
+        "tails": tails,
+        "size_gap": size_gap,
+        "as_published": as_published,
+    }
     levels = [
         MetaLevel.of(tasks.sizes, lam=a, beta=b, searched=len(grid), **shared) for a, b in grid
-    ]  # type: ignore[arg-type]
+    ]
 
     priors, parts = draw_priors(posterior, draws, seed), []
     with isolated(seed), torch.no_grad():

@@ -98,5 +98,7 @@ class Resampler:
         if size is not None and hypotheses.can_pad:  # z may have an entry for every point
             batch = batch._replace(mask=batch.mask & (torch.arange(batch.mask.shape[1]) < size))
         elif size is not None:
-            batch = Batch(*(part[:, :size] for part in batch[:3]), batch.covariates)
+            batch = batch._replace(
+                x=batch.x[:, :size], y=batch.y[:, :size], mask=batch.mask[:, :size]
+            )
         return hypotheses.score(phi, z, batch)[1].cpu().numpy()
