@@ -45,12 +45,16 @@ class Skew(Warp):
     This is the skew half of the sinh-arcsinh family: two straight lines joined smoothly, so it
     takes any real target and leaves the tails' weight alone. At skew = 0 it is the identity, and
     `spread` is the hyper-prior's sd of the skew.
+
+    The skew saturates at ±`limit`, so the two slopes differ by exp(2·limit) at most. Without a
+    limit, targets that pile up at one value, such as a scale's maximum, bend the map ever further.
     """
 
     spread: float = 0.5
+    limit: float = 0.6
 
     def __post_init__(self) -> None:
-        check_scales(self)
+        check_scales(self, "limit")
 
     def hyper_prior(self, sizes: Sizes) -> Tree:
         return {
@@ -60,7 +64,8 @@ class Skew(Warp):
         }
 
     def to_targets(self, values: Tree) -> Transform:
-        return _Bend(values["skew"], values["skew_centre"], values["skew_width"]).inv
+        skew = self.limit * (values["skew"] / self.limit).tanh()
+        return _Bend(skew, values["skew_centre"], values["skew_width"]).inv
 
 
 class _Bend(Transform):

@@ -162,9 +162,9 @@ def test_quadrature_resolves_sharp_likelihoods(likelihood, density, y, mean, sd)
 def test_the_skew_is_the_sinh_arcsinh_map_through_plus_and_minus_one():
     skew, centre, width = torch.tensor([1.2, -0.4, 0.6], dtype=torch.float64)
     values = {"skew": skew, "skew_centre": centre, "skew_width": width}
-    warp = likelihoods.Skew().to_targets(values).inv
+    warp = likelihoods.Skew(limit=2.0).to_targets(values).inv
     y = torch.tensor([-1, 1, -30, 0.2, 9], dtype=torch.float64, requires_grad=True)
-    raw = (((y - centre) / width).asinh() - skew).sinh()
+    raw = (((y - centre) / width).asinh() - 2 * (skew / 2).tanh()).sinh()
     expected = 2 * (raw - raw[0].item()) / (raw[1] - raw[0]).item() - 1
     torch.testing.assert_close(warp(y), expected)
     torch.testing.assert_close(warp.inv(expected), y)
