@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # The tensors are small, so the tests run in parallel processes of one thread each.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --quiet --numprocesses auto --maxprocesses 4
 
-.PHONY: demo test test-slow lint test-install
+.PHONY: demo test test-slow lint test-install docs tutorials
 
 demo: $(VENV)/.installed
 	$(BIN)/pyro-pacoh demo
@@ -23,6 +23,12 @@ lint: $(VENV)/.installed-dev
 
 test-install: $(VENV)/.installed-dev
 	bash .ci/install $(VENV)
+
+docs: $(VENV)/.installed-dev
+	$(BIN)/mkdocs build
+
+tutorials: $(VENV)/.installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/python tutorials/render.py $(TUTORIALS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
