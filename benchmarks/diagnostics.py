@@ -20,7 +20,7 @@ BINS = 5
 # For each method: the repeats, and the options of a fit.
 CALIBRATION = {
     "vi": (50, {"steps": 100, "learning_rate": 0.2}),
-    "nuts": (50, {"steps": 40, "chains": 1}),
+    "nuts": (50, {"steps": 160, "chains": 1}),
 }
 
 

@@ -152,7 +152,7 @@ def _grid(posterior: "HyperPosterior") -> tuple[Tasks, list[str]] | None:
     if (known := simulation.known_inputs(posterior.model, posterior.tasks)) is None:
         return None
     count = _GRID_POINTS if len(schema.inputs) == 1 else _GRID_POINTS_A_SLICE
-    rows = {}
+    rows: dict[str, np.ndarray] = {}
     for position, column in enumerate(schema.inputs[:_MOST_SLICES]):
         x = simulation.sweep(schema, known[0], position, count)
         values = np.asarray(column.decode(x[:, simulation.features_of(schema, position)]))

@@ -61,8 +61,9 @@ def warn_if_seen(posterior: "HyperPosterior", held_out: Tasks) -> None:
     """Say so if tasks that should be new took part in the fit, or in choosing it."""
     tasks = posterior.conformed(held_out)
     tasks = tasks[tasks.sizes > 0]
-    seen = seen_before(posterior.records, tasks) if tasks and has_prints(posterior.records) else []
-    if np.any(seen):
+    if not tasks or not has_prints(posterior.records):
+        return
+    if (seen := seen_before(posterior.records, tasks)).any():
         warn(
             f"The fit has seen {listing(tasks.labels[seen], 5)} of the held-out tasks, so their "
             "scores are too good. Hold out other tasks."

@@ -1,5 +1,7 @@
 """The prior, the hyper-parameters and the run that learned them."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from matplotlib.axes import Axes
@@ -135,7 +137,7 @@ def _compare(axes: Axes, before: np.ndarray, after: np.ndarray) -> None:
     space = np.geomspace if is_log else np.linspace
     pad = 1e-3 * (abs(low) or 1.0) * (low == high)
 
-    def histogram(values: np.ndarray, edges: np.ndarray, **style: object) -> None:
+    def histogram(values: np.ndarray, edges: np.ndarray, **style: Any) -> None:
         counts, _ = np.histogram(values, edges)
         axes.stairs(counts / max(1, counts.max()), edges, fill=True, **style)
 

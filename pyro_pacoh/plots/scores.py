@@ -108,8 +108,8 @@ def learning_curve(
     context, query = as_episodes(held_out, None, by, seed)
     if sizes is None:
         most = int(np.median(context.sizes[query.sizes > 0])) if query.sizes.any() else 0
-        sizes = np.unique(np.r_[0, np.geomspace(1, max(most, 1), 7).round()].clip(max=most))
-    counts = [int(size) for size in sizes]  # type: ignore[union-attr]
+        sizes = sorted({0, *np.geomspace(1, max(most, 1), 7).round().clip(max=most).tolist()})
+    counts = [int(size) for size in sizes]
     usable = (context.sizes >= max(counts)) & (query.sizes > 0)
     if not usable.any():
         raise InputError(f"No task has more than {max(counts)} points. Choose smaller sizes.")

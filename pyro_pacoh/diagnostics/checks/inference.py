@@ -146,7 +146,7 @@ def divergences(exam: Examination) -> Finding | None:
         [c.history.get("diverging", [])[warm_up:] for c in exam.posterior.chains]
     )
     return Finding.of(
-        flags.any(),
+        bool(flags.any()),
         flags.sum(),
         f"{flags.sum():,.0f} of {len(flags):,} transitions diverged.",
         "The sampler cannot reach part of the hyper-posterior.",

@@ -23,8 +23,8 @@ class _Unlearned(HyperPosterior):
     """Priors that no past task has informed, so a new task's own evidence weighs them."""
 
     def adapt_many(self, contexts: Tasks, **options: Any) -> TaskPosteriors:
-        weighted = isinstance(self.objective, PACOH)
-        return super().adapt_many(contexts, **options | {"weighted": weighted})
+        options["weighted"] = isinstance(self.objective, PACOH)
+        return super().adapt_many(contexts, **options)
 
 
 def unlearned(posterior: HyperPosterior, seed: int = 0) -> HyperPosterior:
@@ -37,7 +37,8 @@ def unlearned(posterior: HyperPosterior, seed: int = 0) -> HyperPosterior:
     centre, drawn = posterior.chains[0].centre, draw_hyper_prior(posterior, count, seed)
     shares = torch.linspace(0, 1, count).to(drawn)[:, None]
     parts = {field.name: getattr(posterior, field.name) for field in fields(posterior)}
-    return _Unlearned(**parts | {"priors": centre + shares * (drawn - centre)})
+    parts["priors"] = centre + shares * (drawn - centre)
+    return _Unlearned(**parts)
 
 
 def score_alone(options: Options, split: Split, level: float) -> Scores:
