@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 _NOISE_LEVELS = 24
 _OUTER_DRAWS = 32
 _HEAD_DRAWS = 512
+_DRAWS_AT_ONCE = 4
 # A fit tolerates a slightly loose bound; a prediction has only one try.
 _ROUNDS_TO_PREDICT = 40
 # A posterior to this power is as good as its mode.
@@ -87,15 +88,13 @@ class LastLayer(Evidence):
         def one_prior(phi: Sites) -> tuple[Tensor, Tensor]:
             features = bnn.hypotheses.features(phi, context)
 
-            def one_draw(rest: Tensor) -> tuple[Tensor, Tensor]:
-                rest = rest.expand(len(power), 1, -1)
-                heads = _Heads.of(bnn, phi, context, features, power, rest)
-                z, log_evidence = heads.draw(inner, max(self.rounds, _ROUNDS_TO_PREDICT))
-                return z[:, 0], log_evidence.to(power).expand(-1, inner)
-
-            rests = mirrored_noise((outer, _rest_size(bnn)), power)
-            found = over_rows(one_draw, rests, vectorize=False, randomness="different")
-            z, log_weights = (each.transpose(0, 1).flatten(1, 2) for each in found)
+            found = []
+            for rest in mirrored_noise((outer, _rest_size(bnn)), power).split(_DRAWS_AT_ONCE):
+                rests = rest.expand(len(power), -1, -1)
+                heads = _Heads.of(bnn, phi, context, features, power, rests)
+                found.append(heads.draw(inner, max(self.rounds, _ROUNDS_TO_PREDICT)))
+            z, log_evidence = (torch.cat(parts, 1) for parts in zip(*found, strict=True))
+            z, log_weights = z.flatten(1, 2), log_evidence.to(power).repeat_interleave(inner, 1)
             return z, log_weights.log_softmax(-1)
 
         with torch.no_grad():
@@ -206,14 +205,15 @@ class _Heads:
     def draw(self, count: int, rounds: int) -> tuple[Tensor, Tensor]:
         """Hypotheses from the posterior, (B, L, count, D), and `log_evidence`."""
         outputs, features = self.loc.head.shape
-        noise = self.noise[:, :, None]
+        noise, shape = self.noise[:, :, None], (self.offset.shape[1], outputs, count)
         if self.model.response.is_gaussian:
-            layer, log_evidence = self.levels(count), self.log_evidence(rounds)
-            standard = layer.draw(mirrored_noise((outputs, count, features), layer.mean))
+            layer = self._gaussian[0].posterior(torch.rand(shape, device=noise.device))
+            log_evidence = self.log_evidence(rounds)
+            standard = layer.draw(mirrored_noise((*shape, features), layer.mean))
             noise = self.loc.noise + self.scale.noise * layer.noise.mT.to(noise)
         else:
             fitted = self._variational(rounds)
-            standard = fitted.draw(mirrored_noise((outputs, count, features), fitted.mean))
+            standard = fitted.draw(mirrored_noise((*shape, features), fitted.mean))
             log_evidence = fitted.bound
         head = self.loc.head + self.scale.head * standard.transpose(-3, -2).to(noise)
         parts = self.lower[:, :, None], self.model.net.head_vector(head), noise

@@ -159,7 +159,19 @@ class _Stage:
 
     def __call__(self, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
         own = {name: value for name, value in weights.items() if name in self.names}
-        return functional_call(self.module, own, x, tie_weights=self.is_tied)
+        try:
+            return functional_call(self.module, own, x, tie_weights=self.is_tied)
+        except _ReachedHead as reached:
+            return reached.args[0]
+
+
+class _ReachedHead(Exception):
+    """Carries the head's input out of a module, past whatever the module does after its head."""
+
+
+class _Exit(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        raise _ReachedHead(x)
 
 
 def _cut(body: nn.Module, adapting: list[str]) -> tuple[_Stage, _Stage]:
@@ -209,7 +221,7 @@ def _ends_in(module: nn.Module, name: str, layer: nn.Linear, example: Tensor) ->
     trial = {key: 10 * torch.randn_like(value) for key, value in layer.named_parameters()}
     expected = functional_call(module, {prefix + key: v for key, v in trial.items()}, example)
     try:
-        last = _without(module, name)(example).reshape(len(example), layer.in_features)
+        last = _Stage(_without(module, name))({}, example).reshape(len(example), layer.in_features)
     except (RuntimeError, AttributeError):
         return False
     found = functional_call(layer, trial, last)
@@ -217,9 +229,9 @@ def _ends_in(module: nn.Module, name: str, layer: nn.Linear, example: Tensor) ->
 
 
 def _without(module: nn.Module, name: str) -> nn.Module:
-    """`module` with a submodule left out. It shares all others."""
+    """`module` with an exit in place of a submodule. It shares all others."""
     if not name:
-        return nn.Sequential()
+        return _Exit()
     first, _, rest = name.partition(".")
     result = copy.copy(module)
     result._modules = {**module._modules, first: _without(module.get_submodule(first), rest)}
