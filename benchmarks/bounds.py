@@ -96,7 +96,7 @@ def validity(options):
     temperatures, rows, gap = {"lam": 30.0, "beta": 5.0}, [], None
     for seed in range(options.runs):
         rng = np.random.default_rng(seed)
-        posterior = fit_logistic(world.tasks(n, 8, seed), seed, steps=30, learning_rate=0.2)
+        posterior = fit_logistic(world.tasks(n, 8, seed), seed, steps=15, learning_rate=0.2)
         centers, shared = posterior.sample(seed=seed)["center"], {"loss": loss, "delta": 0.1}
         learner = {"samples": samples, **temperatures}
         gap = gap or bounds.size_gap(
@@ -109,13 +109,19 @@ def validity(options):
             "subsets": ({"context_size": 2}, {"size": 2, "power": 1.0}),
         }
         for name, (form, later) in forms.items():
-            bound = posterior.bound(draws=2, seed=seed, **shared, **learner, **form)
+            bound = posterior.bound(draws=1, seed=seed, **shared, **learner, **form)
             rows.append((name, bound, gibbs_error(centers, rng, samples=samples, **later)))
         shared |= {"context_size": 4, "method": pacoh.PriorSampling(), "draws": 1, "seed": seed}
         one_prior = posterior.certify(**shared)
         fresh = one_prior.predictors[0].certify(world.tasks(n, 8, 10**6 + seed), **shared)
         truth = predictor_error(one_prior, rng, 1000)
         rows += [("certificate, training", one_prior, truth), ("certificate, fresh", fresh, truth)]
+        if (seed + 1) % 50 == 0 or seed + 1 == options.runs:
+            print(f"{seed + 1} runs at δ = 0.1", failures(rows), sep="\n", flush=True)
+
+
+def failures(rows):
+    """For each form: the mean bound and truth, and the shares of runs that fail."""
     table = pd.DataFrame(
         {
             "form": name,
@@ -126,7 +132,7 @@ def validity(options):
         }
         for name, bound, truth in rows
     )
-    print(f"{options.runs} runs at δ = 0.1", table.groupby("form", sort=False).mean(), sep="\n")
+    return table.groupby("form", sort=False).mean()
 
 
 def wave_model(largest):
