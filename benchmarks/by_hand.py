@@ -39,7 +39,7 @@ def _with_hyper_prior(posterior, log_evidence):
 
 def gp(posterior):
     """The default `GP`."""
-    hidden = posterior.model.network.hidden
+    hidden, limit = posterior.model.network.hidden, posterior.model.likelihood.warp.limit
 
     def log_evidence(sites, batch):
         tasks, points, inputs = batch.x.shape
@@ -70,8 +70,8 @@ def gp(posterior):
         smooth = size * size.mT * (u @ u.mT - (norms + norms.mT) / 2).exp()
         covariance = smooth + slopes @ slopes.mT + learned @ learned.mT
 
-        slant, centre = sites["likelihood.skew"].tanh(), sites["likelihood.skew_centre"]
-        width = sites["likelihood.skew_width"].exp()
+        slant = (limit * (sites["likelihood.skew"] / limit).tanh()).tanh()
+        centre, width = sites["likelihood.skew_centre"], sites["likelihood.skew_width"].exp()
         high, low = (slant * (end - centre).hypot(width) for end in (1, -1))
         gain, offset = 1 + (low - high) / 2, y - centre
         radius = offset.hypot(width)

@@ -114,3 +114,17 @@ def check_dtype(dtype: Any) -> None:
     """Refuse a dtype in which torch cannot factorise a matrix."""
     if dtype not in (torch.float32, torch.float64):
         raise InputError(f"dtype must be torch.float32 or torch.float64, not {dtype!r}.")
+
+
+def checked_device(device: torch.device | str | None) -> torch.device:
+    """The device, by default the CPU, if torch can use it."""
+    try:
+        return torch.empty(0, device=device or "cpu").device
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise InputError(f'torch cannot use device={device!r} ({error}). Try "cpu".') from None
+
+
+def check_level(level: Any) -> None:
+    """Refuse anything but one probability strictly between 0 and 1."""
+    if not isinstance(level, numbers.Real) or not 0 < float(level) < 1:
+        raise InputError(f"The level must be a number between 0 and 1, such as 0.9, not {level!r}.")

@@ -110,13 +110,21 @@ def test_ctrl_c_returns_the_steps_so_far(monkeypatch, tmp_path):
     assert torch.equal(saved.resume(TASKS, progress=False).priors, whole.priors)
 
 
-def test_early_stopping_keeps_the_best_state():
+def test_early_stopping_keeps_the_best_state(tmp_path):
     # The fit moves away from these tasks, so their score is best at the first look.
     unlike = conjugate.tasks([2] * 10, center=(-1.0, 0.5)).split_points(0)
-    posterior = fit(conjugate.model(), TASKS, "map", steps=100, validation=unlike, patience=2)
+    posterior = fit(
+        conjugate.model(),
+        TASKS,
+        "map",
+        steps=100,
+        validation=unlike,
+        patience=2,
+        checkpoint=tmp_path / "c.pacoh",
+    )
     scores = posterior.history.dropna()
     assert list(scores["step"]) == [5, 10, 15]
-    assert posterior.steps == 5
+    assert posterior.steps == pacoh.load(tmp_path / "c.pacoh", model=conjugate.model()).steps == 5
     assert posterior.evaluate(unlike).log_density == pytest.approx(scores["validation"].max())
 
 
@@ -150,6 +158,8 @@ def test_the_progress_bar_counts_steps(capsys):
         ({"chains": 0}, "chains"),
         ({"seed": -1}, "seed"),
         ({"dtype": torch.float16}, "dtype"),
+        ({"device": "gpu"}, "device"),
+        ({"method": "nuts", "stop_after": 2}, "stop_after"),
         ({"objective": "pac"}, "'pacoh'"),
         ({"context_size": 2}, "pacmaml"),
         ({"method": "nuts", "batch_size": 2}, "all tasks"),

@@ -14,6 +14,7 @@ from ..errors import InputError
 from ..model.adaptation import Adaptation
 from ..posterior.bulk import chunks, over_chunks
 from ..posterior.prediction import Prediction
+from ..settings import check_level
 from ..tasks import Episodes, Tasks
 
 if TYPE_CHECKING:
@@ -148,12 +149,6 @@ def joined(parts: Sequence[Scores]) -> Scores:
     """The scores of several sets of tasks, as if they had been scored together."""
     table, points = pd.concat(p.per_task for p in parts), np.concatenate([p.points for p in parts])
     return Scores(table, points, np.sum([p.gaps for p in parts], 0))
-
-
-def check_level(level: float) -> None:
-    """Refuse a probability of an interval that is none."""
-    if not 0 < level < 1:
-        raise InputError(f"The level must lie between 0 and 1, such as 0.9, not {level!r}.")
 
 
 def ranks(prediction: Prediction, query: Tasks, stream: np.random.Generator) -> np.ndarray:

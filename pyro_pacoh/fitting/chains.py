@@ -52,9 +52,13 @@ class Options:
 
 def advance(posterior: HyperPosterior, options: Options) -> HyperPosterior:
     """Train each chain of a posterior that has its tasks."""
+    pauses = (options.validation, options.stop_after, options.checkpoint)
+    if posterior.method.is_sampler and any(each is not None for each in pauses):
+        raise InputError(
+            "NUTS can neither stop early nor go on later. Leave out validation=, stop_after= and "
+            "checkpoint=."
+        )
     if options.validation is not None:
-        if posterior.method.is_sampler:
-            raise InputError("NUTS does not stop early. Leave out validation=.")
         episodes = as_episodes(options.validation, None, "random", 0)
         posterior, options = remember(posterior, *episodes), replace(options, validation=episodes)
     if options.distributed and own_shard(posterior.batch_size).rank:
@@ -68,11 +72,19 @@ def advance(posterior: HyperPosterior, options: Options) -> HyperPosterior:
             reached = interruption.approximation
             warn(
                 f"The fit was interrupted at step {reached.state.step} of "
-                f"{posterior.schedule.steps}. This is the result so far; resume() goes on."
+                f"{posterior.schedule.steps}. This is the result so far; "
+                + (
+                    "any warm-up is no posterior."
+                    if reached.method.is_sampler
+                    else "resume() goes on."
+                )
             )
             posterior = _with_chain(posterior, position, reached.state, reached.history)
             return replace(posterior, interrupted=True)
-    return _checked(posterior)
+    posterior = _checked(posterior)
+    if options.checkpoint is not None:  # early stopping may have gone back to an earlier state
+        posterior.save(options.checkpoint)
+    return posterior
 
 
 def target_of(

@@ -10,12 +10,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from ..errors import InputError, ModelError
+from ..errors import InputError, ModelError, warn
 from ..inference.method import Method
 from ..inference.svgd import SVGD
 from ..runtime.isolation import isolated
 from ..runtime.tracing import PyroModel, Sites
-from ..settings import Settings, check_dtype
+from ..settings import Settings, check_dtype, checked_device
 from ..tasks import Batch, Scaling, Tasks
 from .adaptation import Adaptation, Optimised
 from .data import DataSpec
@@ -49,6 +49,14 @@ class Defaults:
     jitter: float = 0.1
     lam: float | str = math.inf
     priors: int = 32
+
+
+class Phi(dict[str, Tensor]):
+    """One draw of a fitted φ. Its values are in the units of `model`, which it keeps with it."""
+
+    def __init__(self, values: Sites, model: "Model") -> None:
+        super().__init__(values)
+        self.model = model
 
 
 class Model(Settings, ABC):
@@ -112,14 +120,22 @@ class Model(Settings, ABC):
     ) -> PyroModel:
         """One task's Gibbs posterior P_φ(h) exp(−β L̂(h)), as a Pyro model with no arguments.
 
-        β is the number of points by default. A fitted posterior's `model` scales the data as the
-        fit did; any other takes them as they are.
+        β is the number of points by default. A ready model scales the data as the fit did, if it
+        is a posterior's `model` or if φ comes from `posterior.guide()`.
         """
-        model = self
-        if not self._data:
+        model: Model = self
+        if not self._data and isinstance(phi, Phi) and type(phi.model) is type(self):
+            model = self.attach(phi.model.data)
+        elif not self._data:
             described = None if covariates is None else [covariates]
             task = Tasks.from_arrays([(x, y)], covariates=described)
-            model = self.bind(task, scaling=Scaling.identity(task.schema))
+            unscaled = Scaling.identity(task.schema)
+            model = self.bind(task, scaling=unscaled)
+            if model.learn_scaling(task).to_json() != unscaled.to_json():
+                warn(
+                    f"This {type(self).__name__} is not bound to data, so it takes x and y as they "
+                    "are. For a fitted φ, whose units are standardised, use posterior.model.gibbs."
+                )
         batch = model.data.batch(model.data.schema.task(x, y, covariates))
         return gibbs_model(model, phi, batch, beta)
 
@@ -152,7 +168,7 @@ class Model(Settings, ABC):
                 check_training_tasks(scaling)
                 source, scaling = scaling.conform(tasks.schema), None
             scaling = scaling or self.learn_scaling(source)
-            data = DataSpec(tasks.schema, scaling, dtype, torch.device(device or "cpu"))
+            data = DataSpec(tasks.schema, scaling, dtype, checked_device(device))
             model = self.attach(replace(data, facts=self.attach(data).inspect(source)))
         model.check_targets(tasks)
         return model

@@ -1,7 +1,7 @@
 """One careful run of a user's model, before the quick ones that check nothing."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -10,15 +10,18 @@ import numpy as np
 import pyro
 import torch
 from torch import Tensor
-from torch.distributions import constraints
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
+from torch.nn.modules.module import register_module_forward_pre_hook
 
-from ..errors import InputError, ModelError, PacohError
+from ..errors import ModelError, PacohError
 from ..inference.target import can_vectorize, frame_of
 from ..runtime import distributions
 from ..runtime.batching import over_rows
 from ..runtime.isolation import validation
 from ..runtime.tracing import Run, RunAt, Site, Sites
 from ..tasks import Batch, Tasks
+from .data_checks import check_support, support_of
 
 if TYPE_CHECKING:
     from .base import Model
@@ -49,7 +52,7 @@ def check_model(model: "Model", tasks: Tasks, parameters: list[str]) -> dict[str
     """Refuse a model with a mistake, and find out which shortcuts it allows."""
     centre, spread = (vector[0].to(**model.data.like) for vector in frame_of(model.hyper_prior))
     z = (centre + 0.1 * spread * torch.randn_like(centre)).requires_grad_()
-    with validation(True):
+    with validation(True), register_module_forward_pre_hook(_check_module):
         with blaming("hyper_prior"):
             phi = RunAt(z).call(model.hyper_prior)
         for position in (tasks.sizes.argmin(), _richest(tasks)):
@@ -62,6 +65,15 @@ def check_model(model: "Model", tasks: Tasks, parameters: list[str]) -> dict[str
         facts = _what_it_predicts(model, hypothesis, task, returned, observed)
         facts["can_pad"] = _can_pad(model, hypothesis, task, observed)
         return facts | _how_it_batches(model.attach(replace(model.data, facts=facts)), z, task)
+
+
+def _check_module(module: torch.nn.Module, inputs: Any) -> None:
+    """Runs before the module does, so a batch norm's statistics are still the user's."""
+    if module.training and isinstance(module, _BatchNorm | _DropoutNd):
+        raise ModelError(
+            f"The model runs a {type(module).__name__} in training mode, which would make its "
+            "density random or let points see one another. Call .eval() on the network."
+        )
 
 
 def _richest(tasks: Tasks) -> int:
@@ -77,7 +89,12 @@ def _check_prior(model: "Model", phi: Sites, task: Batch) -> tuple[Any, Tensor]:
         hypothesis = run.call(model.prior, phi, task.x, task.covariates)
         if hypothesis is None:
             raise ModelError("prior returned None. Return what the likelihood needs of its draws.")
-        return hypothesis, run.log_joint()
+        for name in run.observed:
+            raise ModelError(
+                f"prior has the observed site or factor {name!r}, so it is not a distribution that "
+                "can be drawn from. Move the term to likelihood."
+            )
+        return hypothesis, run.log_prior()
 
 
 def _check_likelihood(
@@ -124,43 +141,18 @@ def _check_site(name: str, site: Site, task: Batch, tasks: Tasks) -> None:
             f"each value would be counted several times. {advice}"
         )
     elif torch.equal(site.value, task.y):
-        check_support(_support(name, site), tasks)
+        if tasks.schema.classes and not distributions.support(site.fn).is_discrete:
+            raise ModelError(
+                f"The targets are classes, but site {name!r} is continuous. Use dist.Categorical "
+                "or dist.Bernoulli, or turn the targets into numbers."
+            )
+        check_support(support_of(name, site), tasks)
     with blaming(f"Site {name!r}"):
         is_finite = site.log_prob().isfinite().all()
     if not is_finite:
         raise ModelError(
             f"Site {name!r} has no finite density near the centre of the prior. Check for a log, "
             "a root or a division that the data put out of range."
-        )
-
-
-def _support(name: str, site: Site) -> dict[str, Any]:
-    """What can be said of the allowed targets without knowing the hypothesis or the inputs."""
-    support = distributions.support(site.fn)
-    bounds = {side: getattr(support, f"{side}_bound", None) for side in ("lower", "upper")}
-    if support is constraints.boolean:
-        bounds = {"lower": 0, "upper": 1}
-    return {
-        "site": name,
-        "whole": support.is_discrete,
-        "open": isinstance(support, constraints.greater_than),
-        **{side: float(bound) for side, bound in bounds.items() if isinstance(bound, int | float)},
-    }
-
-
-def check_support(support: Mapping[str, Any], tasks: Tasks) -> None:
-    """Refuse the first target outside a `_support`."""
-    y, lower, upper = tasks.y.numpy(), support.get("lower", -np.inf), support.get("upper", np.inf)
-    outside = (y <= lower if support["open"] else y < lower) | (y > upper)
-    outside |= support["whole"] & (y != y.round())
-    if outside.any():
-        point = np.argwhere(outside)[0, 0]
-        label = tasks[int(np.searchsorted(tasks.offsets, point, side="right")) - 1].label
-        allowed = f"{'whole ' * support['whole']}numbers {'above' if support['open'] else 'from'}"
-        raise InputError(
-            f"Task {label!r}, row {tasks.rows[point]}, has the target {y[point]}, but site "
-            f"{support['site']!r} takes {allowed} {lower:g} up to {upper:g}. Mend the row, or "
-            "change the distribution."
         )
 
 
@@ -200,26 +192,26 @@ def _what_it_predicts(
         model.hypotheses.outputs(hypothesis, task.x, task.y)
     except (TypeError, AttributeError) as error:
         return {"cannot_predict": f"likelihood must also run with y=None, but: {error}"}
-    return {"support": _support(*sites.popitem())} if len(sites) == 1 else {}
+    return {"support": support_of(*sites.popitem())} if len(sites) == 1 else {}
 
 
 def _can_pad(model: "Model", hypothesis: Any, task: Batch, observed: dict[str, Site]) -> bool:
-    """Whether copies of the first point, which padding adds, leave the others' terms alone."""
-    size = len(task.x)
-    rows = [*range(size), *[0] * _PADDING]
+    """Whether each point's term is its own, whatever other points are added or taken away."""
     if not _varies(task.x) or not _varies(task.y):
         return False  # copies would not move a mean or a spread, so the trial would prove nothing
-    run = Run()
-    try:
-        run.call(model.likelihood, hypothesis, task.x[rows], task.y[rows])
-    except (RuntimeError, ValueError, IndexError):  # it was written for one size
-        return False
-    for name, site in observed.items():
-        terms, padded = site.log_prob(), run.observed[name].log_prob()
-        if terms.shape[:1] != (size,) or padded.shape != (size + _PADDING, *terms.shape[1:]):
+    size = len(task.x)
+    for rows in ([*range(size), *[0] * _PADDING], [0], [size - 1]):
+        run = Run()
+        try:
+            run.call(model.likelihood, hypothesis, task.x[rows], task.y[rows])
+        except (RuntimeError, ValueError, IndexError):  # it was written for one size
             return False
-        if not torch.allclose(terms, padded[:size], rtol=1e-5, atol=1e-6):
-            return False
+        for name, site in observed.items():
+            terms, found = site.log_prob(), run.observed[name].log_prob()
+            if terms.shape[:1] != (size,) or found.shape != terms[rows].shape:
+                return False
+            if not torch.allclose(terms[rows], found, rtol=1e-4, atol=1e-5):
+                return False
     return True
 
 

@@ -98,7 +98,8 @@ class WeightedDraws(Evidence):
                 phis,
                 randomness="different",
             )
-        return Sampled(model, phis, context, log_weights.nan_to_num(-math.inf).log_softmax(-1), z)
+        log_weights = log_weights.nan_to_num(-math.inf, neginf=-math.inf)
+        return Sampled(model, phis, context, log_weights.log_softmax(-1), z)
 
 
 @dataclass(frozen=True)

@@ -97,7 +97,7 @@ class Hypotheses:
         def one(row: Tensor, task: Batch) -> tuple[Tensor, Tensor]:
             prior, likelihood = RunAt(row), Run()
             hypothesis = prior.call(self.model.prior, phi, task.x, task.covariates)
-            log_prior = prior.log_joint()
+            log_prior = prior.log_prior()
             if not len(task.x):
                 return log_prior, torch.zeros_like(log_prior)
             likelihood.call(self.model.likelihood, hypothesis, task.x, task.y)

@@ -12,15 +12,14 @@ from pyro.poutine.util import site_is_factor, site_is_subsample
 from torch import Tensor
 from torch.distributions import biject_to, constraints
 
-from ..errors import InputError, ModelError
+from ..errors import ModelError
 from ..runtime.modules import realised
 from ..runtime.tracing import Run, RunGiven, RunTypical, Sites
 from ..tasks import Scaling, Tasks
 from .base import Model
-from .checks import blaming, check_arguments, check_model, check_support
+from .checks import blaming, check_arguments, check_model
 from .data import DataSpec
-
-_MOST_POINTS = 100_000
+from .data_checks import check_precision, check_sizes, check_support
 
 
 class MetaModel(Model):
@@ -111,14 +110,11 @@ class MetaModel(Model):
         return model
 
     def inspect(self, tasks: Tasks) -> dict[str, Any]:
+        check_precision(tasks, self.data.dtype)
         return check_model(self, tasks, list(self._parameters))
 
     def check_targets(self, tasks: Tasks) -> None:
-        if tasks.sizes.max(initial=0) > _MOST_POINTS:
-            raise InputError(
-                f"A task of {tasks.sizes.max():,} points is too large: each is held once for every "
-                f"hypothesis, so the limit is {_MOST_POINTS:,}. Take a subset with split_points."
-            )
+        check_sizes(tasks)
         if "support" in self.data.facts:
             check_support(self.data.facts["support"], tasks)
 

@@ -5,12 +5,12 @@ from matplotlib.axes import Axes
 
 from ..diagnostics import simulation
 from ..diagnostics.density import evenly, training_tasks
-from ..diagnostics.metrics import check_level, task_means
+from ..diagnostics.metrics import task_means
 from ..errors import InputError
 from ..posterior.hyper import HyperPosterior
 from ..posterior.prediction import Prediction
 from ..posterior.task import TaskPosterior
-from ..settings import check_count
+from ..settings import check_count, check_level
 from ..tasks import Tasks
 from .canvas import (
     BLUE,

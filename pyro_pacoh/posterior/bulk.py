@@ -12,7 +12,7 @@ import pandas as pd
 from ..errors import InputError
 from ..model.adaptation import Adaptation
 from ..runtime.jobs import run_jobs
-from ..tasks import Episodes
+from ..tasks import Episodes, Tasks
 
 if TYPE_CHECKING:
     from .hyper import HyperPosterior
@@ -23,13 +23,26 @@ Result = TypeVar("Result")
 TASKS_AT_ONCE = 2000
 
 
+def check_paired(contexts: Tasks, queries: Tasks) -> None:
+    """Refuse queries that, taken by position, would meet another task's context."""
+    if len(contexts) != len(queries):
+        raise InputError(
+            f"There are {len(contexts)} contexts, but queries for {len(queries)} tasks. Give one "
+            "set of inputs for each, in the same order; a set may be empty."
+        )
+    own, theirs = pd.Index(contexts.labels), pd.Index(queries.labels)
+    if not own.equals(theirs) and (astray := (own != theirs) & theirs.isin(own)).any():
+        place = int(astray.argmax())
+        raise InputError(
+            f"At position {place} the context is of task {contexts[place].label!r}, but the query "
+            f"is of task {queries[place].label!r}. Sort both tables by task."
+        )
+
+
 def chunks(posterior: "HyperPosterior", episodes: Episodes) -> list[Episodes]:
     """The episodes that have a query, in chunks and in the posterior's encoding."""
     context, query = map(posterior.conformed, episodes)
-    if len(context) != len(query):
-        raise InputError(
-            f"There are {len(context)} contexts for {len(query)} queries. Give one each."
-        )
+    check_paired(context, query)
     asking = np.flatnonzero(query.sizes)
     if not len(asking):
         raise InputError("No task has a point left to predict. Choose a smaller context_size.")

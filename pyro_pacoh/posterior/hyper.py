@@ -17,7 +17,7 @@ from ..inference.approximation import Approximation, as_guide, constrain
 from ..inference.infer import method_named
 from ..inference.method import Method, Schedule
 from ..model.adaptation import Adaptation, Optimised
-from ..model.base import Model
+from ..model.base import Model, Phi
 from ..model.evidence import Evidence, Exact, ImportanceSampling
 from ..model.objectives import Objective
 from ..model.temperatures import Temperatures
@@ -240,10 +240,11 @@ class HyperPosterior:
     @property
     def guide(self) -> PyroModel:
         """The fit as a Pyro guide for `model.meta` and `model.generative`."""
-        chains = self.chains
-        return as_guide(
-            self.model.hyper_prior, lambda: chains[int(torch.randint(len(chains), ()))].draw_one()
+        chains, model = self.chains, self.model
+        draw = as_guide(
+            model.hyper_prior, lambda: chains[int(torch.randint(len(chains), ()))].draw_one()
         )
+        return lambda *args, **kwargs: Phi(draw(), model)
 
     def summary(self, level: float = 0.9) -> pd.DataFrame:
         """The mean, standard deviation and central interval of the readable hyper-parameters."""

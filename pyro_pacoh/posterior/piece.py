@@ -18,6 +18,7 @@ from ..runtime.isolation import seeded
 
 # Draws that stand in for a mean or a CDF that the likelihood's distribution lacks.
 _STAND_IN_DRAWS = 4000
+_NO_FORMULA = (NotImplementedError, RuntimeError)  # torch has none, or none that vmap can take
 _MOST_DOUBLINGS = 60
 
 
@@ -62,7 +63,7 @@ class Piece:
     def mean(self) -> Tensor:
         try:
             return self._average(self.mixture.apply(lambda fn, y: distributions.mean(fn)))
-        except NotImplementedError:
+        except _NO_FORMULA:
             return self._stand_ins.mean((0, 1))
 
     @cached_property
@@ -72,7 +73,7 @@ class Piece:
             means = self.mixture.apply(lambda fn, y: distributions.mean(fn))
             within = self._average(self.mixture.apply(lambda fn, y: distributions.variance(fn)))
             noise = self._average(self.mixture.noise_variance())
-        except NotImplementedError:
+        except _NO_FORMULA:
             pairs = self._stand_ins
             noise = pairs.var(0).mean(0)
             return noise, (pairs.var((0, 1)) - noise).clamp(min=0)
@@ -85,7 +86,7 @@ class Piece:
     def cdf(self, y: Tensor) -> Tensor:
         try:
             return self._average(self.mixture.apply(distributions.cdf, y))
-        except NotImplementedError:
+        except _NO_FORMULA:
             return (self._stand_ins <= y).to(y).mean((0, 1))
 
     def log_prob(self, y: Tensor) -> Tensor:
@@ -140,7 +141,7 @@ class Piece:
 
     def _average(self, values: Tensor) -> Tensor:
         weights = self.log_weights.exp().view(*self.log_weights.shape, *[1] * (values.dim() - 2))
-        return (weights * values).where(weights > 0, 0).sum(0)
+        return (weights * values).where(weights != 0, 0).sum(0)
 
 
 def choose_components(log_weights: Tensor, count: int) -> Tensor:

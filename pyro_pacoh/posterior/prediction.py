@@ -13,10 +13,22 @@ from torch import Tensor
 from ..errors import InputError, ModelError
 from ..model.data import DataSpec
 from ..runtime.isolation import isolated
-from ..settings import check_count
+from ..settings import check_count, check_level
 from .piece import Piece
 
 _MOST_DRAWN = 200_000_000
+
+
+def _kept(compute: Callable[[Any], np.ndarray]) -> Any:
+    """A property that is worked out once and handed out as copies, which a caller may change."""
+    key = f"_{compute.__name__}"
+
+    def get(self: Any) -> np.ndarray:
+        if key not in vars(self):
+            vars(self)[key] = compute(self)
+        return vars(self)[key].copy()
+
+    return property(get, doc=compute.__doc__)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -35,22 +47,22 @@ class Prediction:
     def __len__(self) -> int:
         return self._count
 
-    @cached_property
+    @_kept
     def mean(self) -> np.ndarray:
         """The predictive mean; for classes, that of the class index."""
         return self._in_data_units(self._gather(lambda piece: piece.mean))
 
-    @cached_property
+    @_kept
     def stddev(self) -> np.ndarray:
         """The whole spread: the root of `noise_stddev`² + `function_stddev`²."""
         return np.hypot(self.noise_stddev, self.function_stddev)
 
-    @cached_property
+    @_kept
     def noise_stddev(self) -> np.ndarray:
         """The spread that would remain if the task's function were known."""
         return self._scale * np.sqrt(self._gather(lambda piece: piece.variances[0]))
 
-    @cached_property
+    @_kept
     def function_stddev(self) -> np.ndarray:
         """The uncertainty about the function, which more context points would reduce."""
         return self._scale * np.sqrt(self._gather(lambda piece: piece.variances[1]))
@@ -71,12 +83,12 @@ class Prediction:
     def quantile(self, level: float) -> np.ndarray:
         """The smallest y whose CDF reaches `level`."""
         self._need_distribution("quantiles or an interval")
-        _check_level(level)
+        check_level(level)
         return self._in_data_units(self._gather(lambda piece: piece.quantile(level)))
 
     def interval(self, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """The lower and upper end of the central interval that holds `level` of the probability."""
-        _check_level(level)
+        check_level(level)
         return self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)
 
     def sample(self, count: int = 1, seed: int | None = None) -> np.ndarray:
@@ -92,7 +104,7 @@ class Prediction:
         drawn = joint._gather(lambda piece: piece.sample(count).movedim(0, 2), shape, seed)
         return self._in_data_units(np.moveaxis(drawn, 1, 0))
 
-    @cached_property
+    @_kept
     def probabilities(self) -> np.ndarray:
         """The probability of each of `classes`, of shape (points, classes)."""
         if self._pieces and self.kind != "classes":
@@ -142,7 +154,10 @@ class Prediction:
         title = f"Prediction of {', '.join(self._data.schema.target_names)} at {len(self):,} points"
         if not 0 < len(self) <= 1000:
             return title
-        table = self.to_frame().to_string(max_rows=12, float_format="{:.4g}".format)
+        try:
+            table = self.to_frame().to_string(max_rows=12, float_format="{:.4g}".format)
+        except ModelError:  # as for a Cauchy likelihood, which has quantiles but no mean
+            return title
         return f"{title}{', with 90% intervals' * ('lower' in table)}\n{table}"
 
     def _gather(
@@ -192,8 +207,3 @@ class Prediction:
                 f"This model predicts a point, so it cannot give {wanted}. Use .mean, or fit a "
                 "model with a likelihood by a probabilistic objective such as PACOH."
             )
-
-
-def _check_level(level: float) -> None:
-    if not 0 < level < 1:
-        raise InputError(f"The level must lie between 0 and 1, such as 0.9, not {level!r}.")

@@ -18,7 +18,7 @@ from ..model.base import Model
 from ..model.data import DataSpec
 from ..runtime.isolation import isolated
 from ..runtime.tracing import RunTypical
-from ..settings import NotSavableError, check_dtype, decode, encode
+from ..settings import NotSavableError, check_dtype, checked_device, decode, encode
 from ..tasks import Scaling, Schema
 from . import archive
 from .hyper import HyperPosterior
@@ -79,7 +79,7 @@ def load(
         with isolated(0):
             dtype = dtype or _DTYPES[manifest["dtype"]]
             check_dtype(dtype)
-            data = _data(manifest, arrays, dtype, torch.device(device or "cpu"))
+            data = _data(manifest, arrays, dtype, checked_device(device))
             return _posterior(manifest, arrays, _model(manifest, model, data))
     except PacohError:
         raise

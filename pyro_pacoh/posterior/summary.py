@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from ..errors import InputError
+from ..settings import check_level
 
 if TYPE_CHECKING:
     from .hyper import HyperPosterior
@@ -28,8 +28,7 @@ class Summary(pd.DataFrame):
 
 def summarise(draws: Mapping[str, np.ndarray], level: float = 0.9) -> pd.DataFrame:
     """One row for each element of each site, with those statistics that the draws can support."""
-    if not 0 < level < 1:
-        raise InputError(f"The level must lie between 0 and 1, such as 0.9, not {level!r}.")
+    check_level(level)
     count = len(next(iter(draws.values())))
     large = [name for name, values in draws.items() if values[0].size > _MOST_ROWS_A_SITE]
     rows = {

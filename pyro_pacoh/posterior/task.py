@@ -19,6 +19,7 @@ from ..runtime.isolation import isolated
 from ..runtime.tracing import PyroModel, Sites
 from ..settings import check_count
 from ..tasks import Batch, Tasks, group_by_size
+from .bulk import check_paired
 from .piece import Piece, choose_components
 from .prediction import Prediction
 from .summary import summarise
@@ -75,6 +76,12 @@ class TaskPosteriors(Sequence["TaskPosterior"]):
                 batch = model.data.batch(contexts, positions)
                 power = torch.full_like(batch.sizes, posterior.power)
                 adapted = adaptation.adapt(model, posterior.phis, batch, power)
+            if (failed := adapted.log_weights.isnan().any(-1).all(0)).any():
+                label = contexts[int(positions[failed.int().argmax()])].label
+                raise InputError(
+                    f"The context of task {label!r} has no finite likelihood. Check it for values "
+                    "that a log, a root or a division in the model cannot take."
+                )
             shares = torch.zeros_like(adapted.log_weights[..., 0])
             if weighted or model.weighs_priors:
                 evidence = posterior.evidence(contexts[positions], seed=seed)
@@ -103,11 +110,7 @@ class TaskPosteriors(Sequence["TaskPosterior"]):
             queries = queries.conform(data.schema)
         else:
             queries = Tasks.from_inputs(queries, data.schema)
-        if len(queries) != len(self):
-            raise InputError(
-                f"There are queries for {len(queries)} tasks, but {len(self)} tasks were adapted. "
-                "Give one set of inputs for each, in the same order; a set may be empty."
-            )
+        check_paired(self.contexts, queries)
         whole = [part for group in self._groups for part in self._parts(group, queries)]
         cut = whole
         if self.posterior.model.hypotheses.can_pad:  # then no point depends on the others

@@ -62,7 +62,7 @@ def typical(fn: Distribution, to_support: Transform) -> tuple[Tensor, Tensor]:
         centre = inner.scale.log()
     else:
         with suppress(NotImplementedError):
-            centre = to_support.inv(inner.mean.expand(shape(fn))).nan_to_num(0.0, 0.0, 0.0)
+            centre = to_support.inv(mean(inner).expand(shape(fn))).nan_to_num(0.0, 0.0, 0.0)
             spread = inner.stddev.nan_to_num(1.0, 1.0) if is_real(fn) else None
     centre = torch.zeros(()) if centre is None else centre
     spread = torch.ones_like(centre) if spread is None else spread
@@ -100,6 +100,8 @@ class _OutOfPlaceNoise(TorchFunctionMode):
 
 def mean(fn: Distribution) -> Tensor:
     """The mean; of the class index for a categorical distribution."""
+    if isinstance(fn, td.StudentT):  # torch's own assigns through a mask, which vmap cannot
+        return fn.loc.where(fn.df > 1, math.nan)
     return _class_moment(fn, 1) if isinstance(fn, td.Categorical) else fn.mean
 
 
@@ -107,6 +109,8 @@ def variance(fn: Distribution) -> Tensor:
     """The variance; of the class index for a categorical distribution."""
     if isinstance(fn, td.Categorical):
         return _class_moment(fn, 2) - _class_moment(fn, 1) ** 2
+    if isinstance(fn, td.StudentT):
+        return (fn.scale.square() * fn.df / (fn.df - 2)).where(fn.df > 2, math.inf)
     return fn.variance
 
 

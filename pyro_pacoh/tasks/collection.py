@@ -134,11 +134,12 @@ class Tasks(Sequence[Task]):
 
     @classmethod
     def from_inputs(cls, inputs: Iterable[Any], schema: Schema) -> "Tasks":
-        """Queries: one task for each x, with zeros in place of targets and covariates."""
+        """Queries: one task for each x, unlabelled, with zeros for targets and covariates."""
         parts = [schema.encode_x(x) for x in inputs]
         x = torch.cat(parts) if parts else schema.encode_x(None)
         y = np.zeros((len(x), *schema.y_shape))
-        return cls.from_flat(x, y, [len(part) for part in parts], schema)
+        sizes = [len(part) for part in parts]
+        return cls.from_flat(x, y, sizes, schema, labels=np.full(len(parts), None))
 
     @classmethod
     def from_flat(

@@ -137,6 +137,17 @@ class Schema:
         from .collection import Tasks
 
         frame = as_frame(x, "x")
+        if (
+            frame is not None
+            and self.task_column in frame
+            and frame[self.task_column].nunique() > 1
+        ):
+            raise InputError(
+                f"The table holds {frame[self.task_column].nunique()} values of "
+                f"{self.task_column!r}. Give one task's rows, or use adapt_many for several."
+            )
+        if _is_reordered(x, y):
+            raise InputError("x and y have the same rows in another order. Pass y.loc[x.index].")
         inputs = self.encode_x(x)
         if y is None and len(inputs):
             if not _holds(frame, self.y_columns):
@@ -219,6 +230,12 @@ def _feature_names(columns: tuple[Column, ...]) -> tuple[str, ...]:
 
 def _holds(frame: pd.DataFrame | None, names: tuple[str, ...]) -> bool:
     return frame is not None and bool(names) and all(matches(n, frame.columns) for n in names)
+
+
+def _is_reordered(x: Any, y: Any) -> bool:
+    if not all(isinstance(part, pd.Series | pd.DataFrame) for part in (x, y)):
+        return False
+    return len(x) == len(y) and not x.index.equals(y.index) and bool(y.index.isin(x.index).all())
 
 
 def _is_encoded(columns: tuple[Column, ...], array: np.ndarray, given: Any) -> bool:

@@ -161,7 +161,14 @@ def test_the_looped_path_equals_the_batched_one():
 
 
 @pytest.mark.parametrize(
-    "mean", [lambda w, x: (x - x.mean(0)) @ w, lambda w, x: x @ w / len(x)], ids=["mean", "len"]
+    "mean",
+    [
+        lambda w, x: (x - x.mean(0)) @ w,
+        lambda w, x: x @ w / len(x),
+        lambda w, x: (x - x[0]) @ w,
+        lambda w, x: x.cumsum(0) @ w,
+    ],
+    ids=["mean", "len", "first", "cumsum"],
 )
 def test_a_model_that_would_see_the_padding_is_not_padded(mean):
     tasks = conjugate.tasks([2, 5, 3])

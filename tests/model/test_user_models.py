@@ -318,6 +318,11 @@ MISTAKES = {
         {"prior": lambda c: (pyro.module("net", torch.nn.Linear(1, 1)), conjugate.prior(c))[1]},
         "has no effect",
     ),
+    "factor in prior": (
+        {"prior": lambda c: (pyro.factor("penalty", -c.square().sum()), conjugate.prior(c))[1]},
+        r"'penalty'.*Move the term",
+    ),
+    "dropout": ({"likelihood": gaussian(lambda w, x: torch.nn.Dropout()(x) @ w)}, r"\.eval\(\)"),
     "no return": ({"prior": lambda c: (conjugate.prior(c), None)[1]}, "returned None"),
     "no hyper-parameter": ({"hyper_prior": lambda: torch.zeros(2)}, "no latent site"),
     "missing covariates": ({"prior": lambda c, covariates: conjugate.prior(c)}, "covariates="),
@@ -359,3 +364,40 @@ def test_a_context_outside_the_support_is_refused():
     with pytest.raises(pacoh.InputError, match=r"row 1.*whole numbers"):
         posterior.adapt([0, 1], [2, -1])
     assert posterior.adapt().predict([0]).log_prob(0.5)[0] == -np.inf
+
+
+def test_a_batch_norm_is_refused_before_it_changes():
+    norm = torch.nn.BatchNorm1d(2)
+    likelihood = gaussian(lambda w, x: norm(x) @ w)
+    with pytest.raises(pacoh.ModelError, match="training mode"):
+        fit(pacoh.MetaModel(conjugate.hyper_prior, conjugate.prior, likelihood), TASKS)
+    assert norm.num_batches_tracked == 0
+
+
+def test_student_t_noise_whose_parameters_are_latent():
+    model = level_model(lambda h: dist.StudentT(4 + (h / 9).exp(), h, (h / 9).exp()))
+    posterior = fit(model, TASKS, "map", steps=1)
+    adapted = posterior.adapt()
+    level = adapted.sample(20_000, seed=0)["level"].astype(float)
+    variances = stats.t(4 + np.exp(level / 9), level, np.exp(level / 9)).var()
+    found = adapted.predict(TASKS.x[:1]).noise_stddev[0] ** 2
+    assert found == pytest.approx(variances.mean(), abs=4 * stats.sem(variances))
+
+
+@pytest.mark.parametrize("bad", [-1.0, 0.0])
+def test_a_context_without_a_finite_likelihood_is_refused(bad):
+    model = pacoh.MetaModel(
+        conjugate.hyper_prior, conjugate.prior, gaussian(lambda w, x: x.log() @ w)
+    )
+    tasks = pacoh.Tasks.from_arrays([(x.exp(), y) for x, y in TASKS])
+    with pytest.raises(pacoh.InputError, match="no finite likelihood"):
+        fit(model, tasks, steps=1).adapt([[bad, 1.0], [1.0, 2.0]], [1.0, 5.0])
+
+
+def test_data_that_the_model_would_misread_are_refused():
+    model = level_model(lambda level: dist.Normal(level, 1.0))
+    timestamps = pacoh.Tasks.from_arrays([(1.7e9 + np.arange(5), np.arange(5))])
+    with pytest.raises(pacoh.InputError, match=r"'x'.*float64"):
+        fit(model, timestamps)
+    with pytest.raises(pacoh.ModelError, match="targets are classes"):
+        fit(model, pacoh.Tasks.from_arrays([([1, 2], ["low", "high"])]))

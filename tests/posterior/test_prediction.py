@@ -174,7 +174,7 @@ def test_bad_arguments_are_named(posterior):
         (lambda: posterior.adapt(QUERY, [1.0]), "1 targets for 3 rows"),
         (lambda: posterior.adapt(method="exact"), "no closed form"),
         (lambda: posterior.adapt(method="nuts"), "cannot be batched"),
-        (lambda: posterior.adapt_many(TASKS).predict([QUERY]), "6 tasks were adapted"),
+        (lambda: posterior.adapt_many(TASKS).predict([QUERY]), "6 contexts"),
         (lambda: posterior.evaluate(TASKS, context_size=40), "smaller context_size"),
         (lambda: posterior.model.gibbs({"center": [1.0]}, *TASKS[0]), r"'center', of shape \(2,\)"),
     ]:
@@ -196,3 +196,41 @@ def test_a_summary_says_why_a_column_is_missing(method, columns, note):
     assert list(fitted.summary().columns) == columns
     assert note in str(fitted.summary())
     assert "λ = 6, β = task size; task weight 0.02439 to 0.5" in str(fitted)
+
+
+def test_rows_of_different_tasks_are_never_mixed_up():
+    frame, columns = TASKS.to_frame(), {"task": "task", "x": ["x0", "x1"], "y": "y"}
+    tasks, backwards = (pacoh.Tasks.from_frame(f, **columns) for f in (frame, frame[::-1]))
+    fitted = pacoh.fit(pacoh.Linear(), tasks, steps=1, progress=False)
+    for call, message in [
+        (
+            lambda: fitted.evaluate(pacoh.Episodes(tasks, backwards)),
+            "task 0, but the query is of task 5",
+        ),
+        (lambda: fitted.adapt_many(tasks).predict(backwards), "Sort both"),
+        (lambda: fitted.adapt(frame), "adapt_many"),
+        (lambda: fitted.adapt(frame[:2], frame["y"][:2][::-1]), "another order"),
+    ]:
+        with pytest.raises(pacoh.InputError, match=message):
+            call()
+
+
+def test_a_fitted_phi_brings_its_units_to_the_gibbs_model():
+    tasks = pacoh.Tasks.from_arrays([(x, 250 + 50 * y) for x, y in TASKS])
+    fitted = pacoh.fit(pacoh.Linear(), tasks, "map", steps=2, progress=False)
+    phi, w = fitted.guide(), fitted.adapt(*tasks[1]).guide()
+
+    def log_joint(model, phi):
+        gibbs = pyro.condition(model.gibbs(phi, *tasks[1]), w)
+        return pyro.poutine.trace(gibbs).get_trace().log_prob_sum().item()
+
+    assert log_joint(pacoh.Linear(), phi) == log_joint(fitted.model, phi)
+    with pytest.warns(pacoh.PacohWarning, match="posterior.model"):
+        assert log_joint(pacoh.Linear(), dict(phi)) < log_joint(fitted.model, phi) - 1000
+
+
+def test_changing_a_result_leaves_the_prediction_alone(posterior):
+    prediction = posterior.adapt().predict(QUERY)
+    before = prediction.mean.tolist()
+    prediction.mean[:] = 1000
+    assert prediction.mean.tolist() == before

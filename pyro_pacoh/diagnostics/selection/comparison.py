@@ -12,8 +12,9 @@ from ...model.base import Model
 from ...posterior.hyper import HyperPosterior
 from ...runtime.isolation import chosen_seed
 from ...runtime.jobs import run_jobs
+from ...settings import check_level
 from ...tasks import Episodes, Tasks
-from ..metrics import Scores, check_level, joined
+from ..metrics import Scores, joined
 from .folds import Options, Split, checked, fit_and_score, options_of, splits
 from .references import score_alone, score_pooled
 

@@ -17,9 +17,9 @@ from ...model.base import Model, check_training_tasks
 from ...posterior.hyper import HyperPosterior
 from ...runtime.isolation import child_seed, chosen_seed
 from ...runtime.jobs import run_jobs
-from ...settings import check_count
+from ...settings import check_count, check_level
 from ...tasks import Episodes, Tasks
-from ..metrics import Scores, check_level
+from ..metrics import Scores
 from .comparison import Table, attempt, gathered
 from .folds import Options, Split, checked, fit_and_score, fit_quietly, splits
 from .space import Space, default_space

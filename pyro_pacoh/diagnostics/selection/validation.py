@@ -6,8 +6,9 @@ from typing import Any
 from ...model.base import Model
 from ...runtime.isolation import chosen_seed
 from ...runtime.jobs import run_jobs
+from ...settings import check_level
 from ...tasks import Tasks
-from ..metrics import Scores, check_level, joined
+from ..metrics import Scores, joined
 from .folds import checked, fit_and_score, splits
 
 

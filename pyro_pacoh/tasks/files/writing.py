@@ -24,6 +24,8 @@ def write_table(
     """Write .xlsx, .parquet, .tsv or else CSV. An earlier file stays whole if this fails."""
     path = Path(path).expanduser()
     suffix = path.suffix.lower()
+    if suffix in (".xls", ".ods", ".json"):
+        raise InputError(f"Cannot write {suffix}. End the name in .csv, .tsv, .xlsx or .parquet.")
     if suffix == ".xlsx":
         data = _workbook(frame)
     elif suffix == ".parquet":
