@@ -92,11 +92,11 @@ def test_combinations_that_cannot_work_are_refused():
 
 @pytest.mark.slow
 def test_a_convolutional_network_learns_features_for_new_classes(tmp_path):
-    """A class is a pattern in the left half of the image; the right half is louder noise."""
+    """A class is a pattern in one channel; the other holds louder noise, to be filtered out."""
     rng = np.random.default_rng(0)
     labels = np.arange(80).repeat(6)
-    images = rng.normal(size=(480, 1, 4, 4)) * [0.2, 0.2, 3, 3]
-    images[..., :2] += rng.normal(size=(80, 1, 4, 2))[labels]
+    images = rng.normal(size=(480, 2, 4, 4)) * np.array([0.2, 3.0])[:, None, None]
+    images[:, 0] += rng.normal(size=(80, 4, 4))[labels]
     seen = labels < 60
     tasks = pacoh.few_shot_tasks(images[seen], labels[seen], ways=3, shots=3, count=500)
     episodes = pacoh.few_shot_episodes(
