@@ -93,7 +93,7 @@ def main():
     parser.add_argument("--glue-rows", type=int, default=800)
     parser.add_argument("--query-rows", type=int, default=400)
     parser.add_argument("--samples", type=int, default=10, help="contexts for each task and k")
-    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--inner-rate", type=float, default=3.0)
     parser.add_argument("--sampler-rate", type=float, default=0.1)
     parser.add_argument("--temperature", type=float, default=0.01)

@@ -160,3 +160,22 @@ def test_a_descent_with_an_absurd_rate_still_lowers_the_loss():
     adapted = posterior.adapt(x, y, method=Descent(60, 1e4)).predict(np.eye(2)).mean
     assert Quadratic(x, y)(adapted) < Quadratic(x, y)(center)
     assert adapted == pytest.approx(np.linalg.lstsq(x, y)[0], abs=0.01)
+
+
+def test_maml_gains_nothing_from_a_slope_whose_step_is_cut():
+    """One point's slope has one direction, so a step of fixed length does not depend on p."""
+    steep = Descent(1, 100.0)
+    second, first = (
+        terms_and_gradients(conjugate.model(), kind(steep, FirstPoints(1)), TASKS)
+        for kind in (MAML, FOMAML)
+    )
+    assert second[0] == pytest.approx(first[0])
+    assert second[1] == pytest.approx(first[1], rel=1e-5)
+
+
+def test_a_networks_noise_does_not_descend():
+    model = pacoh.BNN(pacoh.MLP((4,), waves=0))
+    posterior = pacoh.fit(model, TASKS, objective="maml", steps=1, seed=0, progress=False)
+    before, after = posterior.adapt().sample(1), posterior.adapt(*TASKS[3]).sample(1)
+    assert after["log_noise"] == before["log_noise"]
+    assert (after["weights"] != before["weights"]).all()
