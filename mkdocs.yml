@@ -1,0 +1,67 @@
+site_name: pyro_pacoh
+strict: true
+theme:
+  name: readthedocs
+hooks:
+  - docs/site_files.py
+validation:
+  anchors: warn
+  omitted_files: warn
+  unrecognized_links: warn
+not_in_nav: |
+  /models/*/README.md
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            # Docstrings describe several arguments in one line, which the parser would warn of.
+            docstring_options: {warnings: false}
+            docstring_section_style: list
+            extensions: [docs/site_files.py]
+            filters: ["!^_"]
+            members_order: source
+            separate_signature: true
+            show_root_heading: true
+            show_source: false
+
+nav:
+  - README.md
+  - Tutorials:
+      - tutorials/README.md
+      - tutorials/01_table_to_prediction.md
+      - tutorials/02_gibbs_posterior.md
+      - tutorials/03_your_own_model.md
+      - tutorials/04_map_vi_svgd.md
+      - tutorials/05_arviz.md
+      - tutorials/06_neural_networks.md
+      - tutorials/07_few_shot.md
+      - tutorials/08_certificates.md
+  - Models:
+      - docs/which-model.md
+      - Gallery: models/README.md
+      - docs/gp.md
+      - docs/bnn.md
+      - docs/own-models.md
+      - docs/few-shot.md
+      - docs/baselines.md
+  - Use:
+      - docs/data.md
+      - docs/fitting.md
+      - docs/diagnostics.md
+      - docs/choosing-a-model.md
+      - docs/command-line.md
+      - docs/botorch.md
+      - docs/scale.md
+      - docs/from-the-research-code.md
+  - Maths:
+      - docs/notation.md
+      - docs/temperatures.md
+      - docs/bounds.md
+  - Reference:
+      - API: api.md
+      - docs/benchmarks.md
+      - docs/limits.md
+      - docs/file-format.md
+      - docs/architecture.md
