@@ -192,7 +192,7 @@ def sizes(options):
         groups = [("Δ_λ",), ("equal sizes", "larger tasks", "subsets")]
         table = pd.DataFrame(rows).set_index("m_i")
         left, right = table.plot(subplots=groups, layout=(1, 2), figsize=(8, 3), marker="o")[0]
-        right.set_ylabel("bound on the clipped squared error")
+        right.set_title("bound on the clipped squared error")
         left.figure.savefig(options.figure, dpi=90, bbox_inches="tight")
 
 
