@@ -18,7 +18,7 @@ from torch.distributions import Distribution
 from ...model.data import DataSpec
 from ...runtime.tracing import Sites
 from ..likelihoods import Gaussian, Hypothesis, Likelihood
-from ..parts import Sizes
+from ..parts import Sizes, Tree
 
 # As a share of the targets' spread. Data without noise would otherwise have infinite evidence.
 NOISE_FLOOR = 1e-4
@@ -122,5 +122,5 @@ class Response:
         return {name: self.squeezed(value) for name, value in found.items()}
 
     @cached_property
-    def _declared(self) -> dict[str, Distribution | Tensor]:
+    def _declared(self) -> Tree:
         return self.likelihood.hyper_prior(Sizes(0, 0, self.data.like))
