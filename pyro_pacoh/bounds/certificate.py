@@ -14,7 +14,7 @@ from ..runtime.isolation import child_seed, chosen_seed
 from ..settings import check_choice, check_count
 from ..tasks import Episodes, Tasks
 from ..tasks.splitting import ragged_arange
-from .conditions import check_fresh, draw_priors, training_tasks
+from .conditions import check_distinct, check_fresh, draw_priors, training_tasks
 from .kl import fresh_tasks_bound, training_tasks_bound
 from .losses import Loss, LossFunction, as_loss, interval_miss, point_losses, wrong_class, zero_one
 from .result import Bound, check_delta, wrapped
@@ -88,6 +88,7 @@ def certify(
         predictors = passes = tuple(replace(posterior, priors=z[None]) for z in priors.z)
     else:
         check_count("draws", 1 if draws is None else draws)
+        check_distinct(whole)  # type: ignore[arg-type]
         if not assume_fresh:
             check_fresh(posterior, whole)  # type: ignore[arg-type]
         predictors, passes = (posterior,), (posterior,) * (draws or 1)

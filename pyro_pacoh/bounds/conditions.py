@@ -8,14 +8,14 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from ..errors import InputError, ModelError
+from ..errors import InputError, ModelError, warn
 from ..model.base import Model
 from ..runtime.isolation import child_seed, isolated
 from ..runtime.tracing import RunAt, RunTypical, Site
 from ..settings import check_count
 from ..tasks import Scaling, Tasks
 from ..tasks.names import listing
-from .fingerprints import besides, copies, has_prints, is_known_set, seen_before
+from .fingerprints import besides, copies, has_prints, is_known_set, named_before, seen_before
 
 if TYPE_CHECKING:
     from ..posterior.hyper import HyperPosterior
@@ -60,7 +60,6 @@ def check_fresh(posterior: "HyperPosterior", tasks: Tasks) -> None:
             "This prior keeps no fingerprints of its training tasks, so these cannot be checked "
             "against them. If you know that they are new, pass assume_fresh=True."
         )
-    _check_distinct(tasks)
     seen = seen_before(posterior.records, tasks)
     if seen.any():
         raise InputError(
@@ -69,6 +68,7 @@ def check_fresh(posterior: "HyperPosterior", tasks: Tasks) -> None:
             'Leave them out, or certify on="training". If equal values are a coincidence, pass '
             "assume_fresh=True."
         )
+    _check_labels(tasks.labels[named_before(posterior.records, tasks)].tolist())
     if posterior.records.get("fixed_scaling"):
         sources = [tasks] if posterior.tasks is None else [tasks, _pooled(posterior.tasks, tasks)]
         if any(_is_scaled_by(posterior.model, source) for source in sources):
@@ -78,6 +78,19 @@ def check_fresh(posterior: "HyperPosterior", tasks: Tasks) -> None:
             )
 
 
+def _check_labels(known: list[Any]) -> None:
+    """Later rows of a training task share no point with it, and yet are no new task."""
+    message = (
+        f"{len(known):,} of these tasks have the label of one that the fit has seen "
+        f"({listing(known, 5)}), and further rows of a seen task certify nothing about new ones. "
+        "Leave them out; if they are different tasks, pass assume_fresh=True."
+    )
+    if not all(str(label).isdigit() for label in known):
+        raise InputError(message)
+    if known:  # two tables may well both number their tasks from 1
+        warn(message)
+
+
 def training_tasks(posterior: "HyperPosterior", tasks: Tasks | None) -> Tasks:
     """The training tasks, if the fit allows a bound on them."""
     if not posterior.method.has_density:
@@ -85,6 +98,11 @@ def training_tasks(posterior: "HyperPosterior", tasks: Tasks | None) -> Tasks:
             f"{posterior.method!r} gives point masses, whose KL divergence from the hyper-prior is "
             f'infinite, so the training tasks bound nothing. Fit with method="vi", or '
             f"{_FRESH_WAY_OUT}"
+        )
+    if "tuned" in posterior.records:
+        raise ModelError(
+            "tune chose this fit's settings by looking at the training tasks, so its hyper-prior "
+            f"was not fixed before they were seen. Tune on other tasks, or {_FRESH_WAY_OUT}"
         )
     tasks = posterior.tasks if tasks is None else posterior.conformed(tasks)
     if tasks is None:
@@ -97,7 +115,7 @@ def training_tasks(posterior: "HyperPosterior", tasks: Tasks | None) -> Tasks:
             f"These are not the {posterior.temperatures.tasks:,} tasks that the fit was trained "
             f"on. Pass all of those, or {_FRESH_WAY_OUT}"
         )
-    _check_distinct(tasks)
+    check_distinct(tasks)
     with isolated(0):
         _check_proper(posterior.model)
         _check_scaling(posterior, tasks)
@@ -105,7 +123,8 @@ def training_tasks(posterior: "HyperPosterior", tasks: Tasks | None) -> Tasks:
     return tasks
 
 
-def _check_distinct(tasks: Tasks) -> None:
+def check_distinct(tasks: Tasks) -> None:
+    """Refuse tasks that are copies of one another."""
     if (repeated := copies(tasks)).any():
         raise InputError(
             f"{repeated.sum():,} of these {len(tasks):,} tasks are copies of others "

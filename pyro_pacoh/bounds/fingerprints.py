@@ -45,6 +45,8 @@ def remember(posterior: "HyperPosterior", *parts: Tasks) -> "HyperPosterior":
         f"{name}/prints": prints[0],
         f"{name}/sizes": sizes.astype(np.min_scalar_type(sizes.max(initial=0))),
     }
+    if parts[0].schema.task_column:
+        new[f"{name}/labels"] = _label_prints(parts[0])
     return replace(posterior, records={**posterior.records, **new})
 
 
@@ -93,6 +95,18 @@ def seen_before(records: Mapping[str, np.ndarray], tasks: Tasks) -> np.ndarray:
         likely, among_new.odds > math.log(len(tasks))
     )
     return certain | (likely & too_many)
+
+
+def named_before(records: Mapping[str, np.ndarray], tasks: Tasks) -> np.ndarray:
+    """A mask over `tasks`, true where one has the label that a table gave a remembered task."""
+    known = [v for k, v in records.items() if k.startswith(_FOLDER) and k.endswith("/labels")]
+    if not known or not tasks.schema.task_column:
+        return np.zeros(len(tasks), bool)
+    return np.isin(_label_prints(tasks), np.concatenate(known))
+
+
+def _label_prints(tasks: Tasks) -> np.ndarray:
+    return pd.util.hash_array(tasks.labels.astype(str).astype(object))
 
 
 def copies(tasks: Tasks) -> np.ndarray:

@@ -21,7 +21,7 @@ from ..tasks import Schema, Tasks
 from . import simulation
 from .compat import container
 from .density import blocks, density, draw_hyper_prior, draws_by_chain, log_jacobians, task_weights
-from .loo import FEWEST_DRAWS
+from .loo import FEWEST_DRAWS, has_evidence
 
 if TYPE_CHECKING:
     from ..posterior.hyper import HyperPosterior
@@ -56,7 +56,7 @@ def to_arviz(posterior: "HyperPosterior", draws: int, seed: int | None) -> Any:
         groups |= _data(tasks, task_weights(posterior, tasks))
         if _can_predict(posterior):
             groups["posterior_predictive"] = _predictive(posterior, z, tasks, seed)
-        if posterior.objective.fidelity != "surrogate":
+        if has_evidence(posterior):
             terms, log_density, _ = density(posterior, z.flatten(0, 1), seed)
             terms = (terms + log_jacobians(posterior, tasks)).reshape(*z.shape[:2], -1)
             variables = {"log_evidence": ((*_DRAW, "task"), terms)}
@@ -262,7 +262,7 @@ def _attributes(posterior: "HyperPosterior") -> dict[str, Any]:
 
 
 def _advice(posterior: "HyperPosterior", z: Tensor) -> str:
-    if posterior.objective.fidelity == "surrogate" or z.shape[:2].numel() < FEWEST_DRAWS:
+    if not has_evidence(posterior) or z.shape[:2].numel() < FEWEST_DRAWS:
         return "This fit has too few draws, or no density, for LOO. Use pacoh.cross_validate."
     return "az.loo takes every task's weight to be 1, as at lam = inf. Else use posterior.loo()."
 

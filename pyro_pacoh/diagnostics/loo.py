@@ -9,6 +9,7 @@ import pandas as pd
 from scipy.special import logsumexp
 
 from ..errors import ModelError, warn
+from ..model.objectives import PACOH
 from ..settings import check_count
 from ..tasks.names import listing
 from .compat import pareto_smooth
@@ -55,13 +56,18 @@ class LeaveOneOut:
         )
 
 
+def has_evidence(posterior: "HyperPosterior") -> bool:
+    """Whether a task's term is its ln Z. Other objectives score points that they adapted to."""
+    return type(posterior.objective) is PACOH
+
+
 def loo(posterior: "HyperPosterior", draws: int, seed: int | None) -> LeaveOneOut:
     """See `HyperPosterior.loo`."""
     check_count("draws", draws, least=FEWEST_DRAWS)
-    if posterior.objective.fidelity == "surrogate":
+    if not has_evidence(posterior):
         raise ModelError(
-            f"The value of {posterior.objective.name} is no density, so there is nothing to leave "
-            "out of it. Use pacoh.cross_validate(model, tasks)."
+            f"The value of {posterior.objective.name} is no density of a task's data, so it cannot "
+            "score one that is left out. Use pacoh.cross_validate(model, tasks)."
         )
     tasks = training_tasks(posterior)
     z, log_guide = draws_by_chain(posterior, -(-draws // len(posterior.chains)), seed)

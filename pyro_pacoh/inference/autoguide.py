@@ -8,6 +8,7 @@ import pyro
 import pyro.distributions as dist
 import torch
 from pyro.distributions.util import sum_rightmost
+from pyro.infer.autoguide import AutoDelta, AutoLaplaceApproximation
 from torch import Tensor
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
@@ -73,6 +74,8 @@ class AutoVI(GradientMethod):
         # The seed fixes what is not a parameter, such as the permutations of a flow.
         with seeded(0), pyro.poutine.block(), pyro.settings.context(module_local_params=True):
             guide = self.guide(model)
+            if isinstance(guide, AutoDelta | AutoLaplaceApproximation):
+                raise InputError(f'{type(guide).__name__} draws a single point. Use method="map".')
             guide._setup_prototype()
             if hasattr(guide, "get_transform"):
                 guide.get_posterior()  # a flow makes its parameters on first use

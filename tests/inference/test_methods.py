@@ -187,5 +187,7 @@ def test_refusals():
         infer(lambda: None)
     with pytest.raises(pacoh.InputError, match="'map', 'vi', 'svgd', 'nuts'"):
         infer(correlated, "adam")
+    with pytest.raises(pacoh.InputError, match="single point"):
+        infer(correlated, pacoh.AutoVI(autoguide.AutoDelta))
     with pytest.raises(pacoh.InputError, match="particles"):
         pacoh.SVGD(0)

@@ -95,7 +95,9 @@ def options_of(posterior: HyperPosterior, count: int) -> dict[str, Any]:
         "lam": temperatures.lam * count / temperatures.tasks,
         "beta": temperatures.beta,
         "steps": schedule.steps,
-        "stop_after": max(1, *(chain.state.step for chain in posterior.chains)),
+        "stop_after": None
+        if method.is_sampler
+        else max(1, *(c.state.step for c in posterior.chains)),
         "learning_rate": schedule.learning_rate,
         "decay": schedule.decay,
         "batch_size": None if method.is_sampler else posterior.batch_size,

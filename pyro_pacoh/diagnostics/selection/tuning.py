@@ -117,6 +117,7 @@ def tune(
         raise scores
     best = _options(fixed, values, choice)
     posterior = fit_quietly(best, tasks, child_seed(seed, 0))
+    posterior = replace(posterior, records={**posterior.records, "tuned": np.array([True])})
     if held_out is not None:  # they chose the fit, so they cannot certify it
         posterior = remember(
             posterior, *(held_out if isinstance(held_out, Episodes) else [held_out])
