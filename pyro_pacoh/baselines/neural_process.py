@@ -54,7 +54,7 @@ class NeuralProcess(Model):
     """
 
     latent: int = 16
-    network: Network = Network((32, 32, 32))  # noqa: RUF009
+    network: Network = Network((32, 32, 32), sharpness=2.5)  # noqa: RUF009
     regularised: bool = False
 
     def __post_init__(self) -> None:

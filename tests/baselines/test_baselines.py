@@ -209,7 +209,7 @@ def test_the_neural_process_objective_is_its_elbo():
 @pytest.mark.slow
 def test_the_neural_process_learns_to_use_its_context():
     tasks = conjugate.tasks([12] * 300)
-    posterior = fit(baselines.NeuralProcess(4), tasks, steps=800)
+    posterior = fit(baselines.NeuralProcess(4), tasks, steps=None)
     episodes = conjugate.tasks([30] * 100, seed=1)
     informed, blind = (posterior.evaluate(episodes, context_size=m).rmse for m in (10, 0))
     assert informed < 0.7 * blind
