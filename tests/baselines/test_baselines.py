@@ -217,7 +217,9 @@ def test_the_neural_process_learns_to_use_its_context():
 
 def test_f_pacoh_is_the_evidence_less_the_kl_from_a_plain_gp():
     tasks = pacoh.datasets.Sinusoid().tasks(4, 3)
-    base = pacoh.GP.plain(means.Constant(), kernels.SquaredExponential(lengthscale=0.8, amplitude=0.6, spread=0))
+    base = pacoh.GP.plain(
+        means.Constant(), kernels.SquaredExponential(lengthscale=0.8, amplitude=0.6, spread=0)
+    )
     posterior = fit(pacoh.FPACOH(base, (-20, 20), lengthscale=0.4, strength=2, points=8), tasks)
     model, phi = posterior.model, {name: value[0] for name, value in posterior.phis.items()}
     batch = model.data.batch(tasks)
