@@ -79,7 +79,7 @@ def _read(files: dict[Path, str], size: int) -> Images:
     for place, file in enumerate(files):
         try:
             with Image.open(file, formats=["JPEG", "PNG"]) as image:
-                pixels[place] = ImageOps.fit(image.convert("RGB"), (size, size))
+                pixels[place] = np.asarray(ImageOps.fit(image.convert("RGB"), (size, size)))
         except OSError as error:
             raise InputError(f"{file} cannot be read ({error}). Replace or remove it.") from None
     return _images(pixels, np.array(list(files.values())))

@@ -8,6 +8,7 @@ from torch import Tensor
 from ...errors import ModelError
 from ...runtime.tracing import RunTypical, Sites
 from ...tasks import Batch, Tasks
+from .subsets import joined
 
 if TYPE_CHECKING:
     from ..base import Model
@@ -55,7 +56,7 @@ def check_has_weights(model: "Model", tasks: Tasks, user: str) -> None:
     """Refuse a model whose hypothesis is its values at the points, and so cannot move to others."""
     task = model.data.batch(tasks, [0])
     phi = RunTypical().call(model.hyper_prior)
-    twice = Batch(*(torch.cat([part, part], 1) for part in task[:3]), task.covariates)
+    twice = joined(task, task)
     sizes = {model.hypotheses.typical(phi, batch)[0].shape for batch in (task, twice)}
     if len(sizes) > 1:
         raise ModelError(

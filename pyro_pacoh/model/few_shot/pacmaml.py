@@ -18,7 +18,7 @@ from ..evidence import Exact, ImportanceSampling, WeightedDraws, for_all_priors
 from ..objectives import Fidelity, Objective
 from ..temperatures import Temperatures
 from .offsets import Offsets, check_has_weights
-from .subsets import Subsets
+from .subsets import Subsets, joined
 
 if TYPE_CHECKING:
     from ..base import Defaults, Model
@@ -165,10 +165,7 @@ Tempered = tuple[Batch, Tensor]
 
 def _closed_form(model: "Model", phi: Sites, whole: Tempered, part: Tempered) -> Tensor:
     (batch, power), (subset, subset_power) = whole, part
-    joined = (torch.cat(pair, 1) for pair in zip(batch[:3], subset[:3], strict=True))
-    terms = cast(_Conjugate, model).expected_log_likelihood(
-        phi, *part, Batch(*joined, batch.covariates)
-    )
+    terms = cast(_Conjugate, model).expected_log_likelihood(phi, *part, joined(batch, subset))
     weights = torch.cat([power[:, None] * batch.mask, -subset_power[:, None] * subset.mask], 1)
     return model.log_evidence(phi, *part) + (weights * terms).sum(-1)
 

@@ -8,7 +8,7 @@ Here q = p + σu.
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -191,9 +191,7 @@ class ImplicitMAML(PointMass):
         outer = (
             inner.on_query.slope(u).detach() - self._has_distance * u / inner.beta[:, None, None]
         )
-        step = inner.search(
-            lambda target, *at: newton_step(target, *at, self.solver_steps), u, outer
-        )
+        step = inner.search(partial(newton_step, steps=self.solver_steps), u, outer)
         # The slope stays zero as φ moves, so du/dφ is the inverse curvature times d(slope)/dφ.
         moved = (step * inner.slope(u)).sum((1, 2))
         return self._score(u, inner.on_query, inner.beta) + moved - moved.detach()

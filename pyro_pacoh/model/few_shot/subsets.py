@@ -60,6 +60,12 @@ class Subsets(Settings):
         return _between(batch, order, 0 * taken, taken), _between(batch, order, taken, sizes)
 
 
+def joined(first: Batch, second: Batch) -> Batch:
+    """The same tasks, with the points of both batches."""
+    x, y, mask = (torch.cat(pair, 1) for pair in zip(first[:3], second[:3], strict=True))
+    return Batch(x, y, mask, first.covariates)
+
+
 def _between(batch: Batch, order: Tensor, start: Tensor, stop: Tensor) -> Batch:
     """Each task's points from `start` to `stop` in the given order."""
     places = start[:, None] + torch.arange(int((stop - start).max()), device=order.device)
