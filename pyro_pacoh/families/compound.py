@@ -37,10 +37,10 @@ class _Compound(Distribution):
     def support(self) -> Any:
         return self._given(self.loc).support
 
-    @cached_property
-    def scale(self) -> Tensor:
-        """The width of the bulk, for noise that is added to f."""
-        return (self.f_variance + self.values["noise"].square()).sqrt()
+    def components(self) -> tuple[list[Distribution], Tensor]:
+        """The likelihood at each node of a grid over f, and the nodes' weights."""
+        nodes, weights = normal_grid(self.loc, self.f_variance)
+        return [self._given(node) for node in nodes], weights
 
     @cached_property
     def mean(self) -> Tensor:

@@ -3,11 +3,12 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import pyro.distributions as dist
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, ExpTransform, Transform, constraints
+from torch.distributions import ExpTransform, Transform, constraints
 
 from ..runtime import distributions
 from ..settings import Settings
@@ -97,7 +98,7 @@ class _Bend(Transform):
 
 
 class Warped(dist.TransformedDistribution):
-    """A distribution with a `loc` and a `scale`, mapped to the targets. Moments by quadrature."""
+    """A normal or Student-t, or a mixture of them, mapped to the targets. Moments by quadrature."""
 
     @property
     def mean(self) -> Tensor:
@@ -112,20 +113,26 @@ class Warped(dist.TransformedDistribution):
 
     @cached_property
     def _moments(self) -> tuple[Tensor, Tensor]:
-        base: Distribution = self.base_dist
-        loc, scale = base.loc, base.scale  # type: ignore[attr-defined]
-        one = loc.new_ones([1] * loc.dim())
-        offsets, spacing = sinh_grid(0 * one, one, -_REACH * one, _REACH * one, 64)
-        nodes = torch.addcmul(loc, scale, offsets)
-        # The usual bases have the same weights at all points of a task, which saves most work.
-        if isinstance(base, dist.Normal):
-            log_density = -offsets.square() / 2
-        elif isinstance(base, dist.StudentT):
-            df = base.df[tuple(slice(None if step else 1) for step in base.df.stride())]
-            log_density = -(df + 1) / 2 * (offsets.square() / df).log1p()
-        else:
-            log_density = torch.stack([base.log_prob(node) for node in nodes])
-        weights = (spacing + log_density).softmax(0)
-        targets = self.transforms[0](nodes).where(weights > 1e-30, 0.0)
-        mean = (weights * targets).sum(0)
-        return mean, (weights * (targets - mean).square()).sum(0)
+        base: Any = self.base_dist
+        if isinstance(base, dist.Normal | dist.StudentT):
+            return _warped_moments(base, self.transforms[0])
+        parts, weights = base.components()
+        found = [_warped_moments(part, self.transforms[0]) for part in parts]
+        means, variances = map(torch.stack, zip(*found, strict=True))
+        mean = (weights * means).sum(0)
+        return mean, (weights * (variances + (means - mean).square())).sum(0)
+
+
+def _warped_moments(base: Any, to_targets: Transform) -> tuple[Tensor, Tensor]:
+    """The grid is in units of the scale, so all points of a task share its weights."""
+    one = base.loc.new_ones([1] * base.loc.dim())
+    offsets, spacing = sinh_grid(0 * one, one, -_REACH * one, _REACH * one, 64)
+    if isinstance(base, dist.Normal):
+        log_density = -offsets.square() / 2
+    else:
+        df = base.df[tuple(slice(None if step else 1) for step in base.df.stride())]
+        log_density = -(df + 1) / 2 * (offsets.square() / df).log1p()
+    weights = (spacing + log_density).softmax(0)
+    targets = to_targets(torch.addcmul(base.loc, base.scale, offsets)).where(weights > 1e-30, 0.0)
+    mean = (weights * targets).sum(0)
+    return mean, (weights * (targets - mean).square()).sum(0)

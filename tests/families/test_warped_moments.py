@@ -1,0 +1,22 @@
+"""Moments by nested quadrature, against simulation."""
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+from pyro_pacoh import likelihoods
+from pyro_pacoh.families.compound import compound
+
+
+def test_the_moments_of_warped_student_noise_about_an_uncertain_function():
+    likelihood = likelihoods.StudentT(warp=likelihoods.Skew())
+    given = {"noise": 0.3, "df_above_2": 6.0, "skew": 0.5, "skew_centre": 0.2, "skew_width": 0.7}
+    values = {name: torch.tensor([value], dtype=torch.float64) for name, value in given.items()}
+    mean, variance = values["skew"], values["skew_width"]
+    fn = likelihood.to_targets(values, compound(likelihood, values, mean, variance))
+    rng = np.random.default_rng(0)
+    f = rng.normal(0.5, 0.7**0.5, 400_000) + 0.3 * rng.standard_t(8, 400_000)
+    y = likelihood.warp.to_targets(values)(torch.tensor(f)).numpy()
+    assert fn.mean.item() == pytest.approx(y.mean(), abs=4 * stats.sem(y))
+    assert fn.variance.item() == pytest.approx(y.var(), abs=4 * stats.sem((y - y.mean()) ** 2))
