@@ -19,7 +19,8 @@ def run(steps=300, test_tasks=30):
         "PACOH-NN": pacoh.fit(pacoh.BNN(), tasks, **options),
     }
 
-    context, query = episodes.context[0], episodes.query[:1]
+    tallest = max(range(test_tasks), key=lambda i: episodes.query[i].y.std())
+    context, query = episodes.context[tallest], episodes.query[[tallest]]
     _, panels = plt.subplots(2, 2, figsize=(8, 5), sharex=True, sharey=True, layout="constrained")
     for axes, (name, posterior) in zip(panels.flat, fits.items(), strict=True):
         pacoh.plots.prediction(posterior.adapt(*context), query, ax=axes).get_legend().remove()
