@@ -27,7 +27,7 @@ def compound(likelihood: Likelihood, values: Tree, mean: Tensor, variance: Tenso
 
 
 class _Compound(Distribution):
-    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, likelihood: Smooth, values: Tree, loc: Tensor, variance: Tensor) -> None:
         super().__init__(loc.shape, validate_args=False)

@@ -96,7 +96,7 @@ class GP(LatentGaussian):
         check_positive("scale", scale)
         network, half = Network((32,) * 4, spherical=scale), math.sqrt(0.5)
         smooth = kernels.SquaredExponential(lengthscale=half, amplitude=half, spread=0)
-        options = _PLAIN | {"likelihood": Gaussian(noise=1.0, spread=scale)}
+        options: dict[str, Any] = _PLAIN | {"likelihood": Gaussian(noise=1.0, spread=scale)}
         return EssayGP(
             means.Learned(network=network), kernels.Learned(smooth, network=network), **options
         )

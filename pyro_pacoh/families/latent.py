@@ -52,7 +52,7 @@ class LatentGaussian(Model):
     process, whose evidence is still exact.
     """
 
-    likelihood: Likelihood  # type: ignore[assignment]
+    likelihood: Likelihood
     task_scale: bool
 
     def __post_init__(self) -> None:
@@ -269,7 +269,7 @@ class LatentGaussian(Model):
     def _sites(self) -> dict[str, Distribution]:
         with validation(False), torch.inference_mode(False):
             return {
-                name: fn.expand(self.latent_shape + fn.batch_shape).to_event()  # type: ignore[attr-defined]
+                name: fn.expand(self.latent_shape + fn.batch_shape).to_event()
                 for name, fn in leaves(self._tree)
                 if isinstance(fn, Distribution)
             }

@@ -92,8 +92,8 @@ class _Bend(Transform):
         radius = (level.square() + self.width.square() * flatness).sqrt()
         return self.centre + (level + self.slant * radius) / flatness
 
-    def log_abs_det_jacobian(self, y: Tensor, g: Tensor) -> Tensor:
-        offset = y - self.centre
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        offset = x - self.centre
         return ((1 - self.slant * offset / offset.hypot(self.width)) / self.gain).log()
 
 

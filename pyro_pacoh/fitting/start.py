@@ -171,5 +171,5 @@ def digest(tasks: Tasks) -> np.ndarray:
     digest = hashlib.sha256()
     for part in (tasks.offsets, tasks.x, tasks.y, tasks.covariates):
         for start in range(0, len(part), 4096):  # few-shot tasks gather their images on demand
-            digest.update(np.ascontiguousarray(part[start : start + 4096]).ravel())
+            digest.update(np.ascontiguousarray(part[start : start + 4096]).tobytes())
     return np.frombuffer(digest.digest(), np.uint8)

@@ -94,5 +94,5 @@ def _draw(guide: Any, parameters: Tensor, count: int) -> tuple[Tensor, Tensor]:
     trace = tracer.trace
     trace.compute_log_prob()
     sites = [site for name, site in trace.iter_stochastic_nodes() if name != "draws"]
-    log_density = sum(sum_rightmost(site["log_prob"], -1) for site in sites)
+    log_density = torch.stack([sum_rightmost(site["log_prob"], -1) for site in sites]).sum(0)
     return trace.nodes["u"]["value"], log_density

@@ -134,7 +134,7 @@ def _posterior(
         Approximation(
             model.hyper_prior,
             decode(manifest["method"]),
-            State(*(tensor(f"chains/{i}/{name}") for name in _STATE), step),  # type: ignore[call-arg]
+            State(**{name: tensor(f"chains/{i}/{name}") for name in _STATE}, step=step),
             tensor("centre"),
             tensor("spread"),
             {name: column.tolist() for name, column in _under(f"history/{i}", arrays).items()},

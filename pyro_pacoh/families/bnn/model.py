@@ -69,7 +69,7 @@ class BNN(Model):
     """
 
     network: Architecture | nn.Module | None = None
-    likelihood: Likelihood = Gaussian()  # type: ignore[assignment]  # noqa: RUF009
+    likelihood: Likelihood = Gaussian()  # noqa: RUF009
     adapt: str | tuple[str, ...] = "head"
     weight_scale: float = 1.0
     varying_noise: bool = True
@@ -248,7 +248,8 @@ class BNN(Model):
     def _sites(self) -> dict[str, Distribution]:
         normals = {name: dist.Normal(*pair) for name, pair in self._weight_hyper_priors().items()}
         sites = {name: fn for name, fn in normals.items() if fn.batch_shape.numel()}
-        return {name: fn.to_event() for name, fn in (sites | self.response.sites).items()}
+        both: dict[str, Any] = sites | self.response.sites
+        return {name: fn.to_event() for name, fn in both.items()}
 
     def _weight_hyper_priors(self) -> dict[str, tuple[Tensor, Tensor | float]]:
         shared, own = self.net.shared, self.net.own

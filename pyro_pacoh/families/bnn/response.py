@@ -9,6 +9,7 @@ inputs be noisy, which keeps a spike in x from steering a task's weights.
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import pyro.distributions as dist
 import torch
@@ -82,10 +83,8 @@ class Response:
     def constants(self, phi: Sites) -> Sites:
         """The likelihood's values other than the noise, each of shape (C,)."""
         names = (name for name in self._declared if name != "noise")
-        return {
-            name: phi.get(f"likelihood.{name}", self._declared[name]).expand(self.outputs)
-            for name in names
-        }
+        given: dict[str, Any] = {f"likelihood.{k}": v for k, v in self._declared.items()} | phi
+        return {name: given[f"likelihood.{name}"].expand(self.outputs) for name in names}
 
     def values(self, phi: Sites, log_noise: Tensor, x: Tensor) -> Sites:
         """The likelihood's values for u, (..., C), and inputs whose leading axes broadcast with it.
