@@ -39,7 +39,7 @@ def main():
     parser.add_argument("--channels", type=int, nargs="+", default=[8, 16, 32, 32])
     parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--batch-size", type=int, default=4)
-    parser.add_argument("--learning-rate", type=float, default=0.1)
+    parser.add_argument("--learning-rate", type=float, default=0.04)
     parser.add_argument("--inner-rate", type=float, default=1.0)
     parser.add_argument("--sampler-rate", type=float, default=0.2)
     parser.add_argument("--temperature", type=float, default=0.01)
