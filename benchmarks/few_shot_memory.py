@@ -39,9 +39,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--encoder", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--layers", type=int, nargs="+", default=[0, 1, 3], help="that adapt")
-    parser.add_argument(
-        "--steps", type=int, nargs="+", default=[6, 1], help="the first is usual"
-    )
+    parser.add_argument("--steps", type=int, nargs="+", default=[6, 1], help="the first is usual")
     parser.add_argument("--particles", type=int, default=2, help="of BMAML")
     parser.add_argument("--tokens", type=int, default=32)
     parser.add_argument("--size", type=int, default=16, help="texts a task; half are the subset")
