@@ -16,7 +16,7 @@ from ..model.adaptation import Adaptation
 from ..model.base import Model
 from ..model.few_shot import Descent, Subsets
 from ..model.few_shot.offsets import check_has_weights
-from ..model.few_shot.point_mass import PointMass, _InnerLoop
+from ..model.few_shot.point_mass import InnerLoop, PointMass
 from ..model.objectives import Fidelity, Objective
 from ..model.predictive import Adapted, Sampled
 from ..runtime.tracing import Sites
@@ -135,7 +135,7 @@ class EnsembleMAML(PointMass):
     def adaptation(self, model: Model) -> Adaptation:
         return SteinDescent(self.descent)
 
-    def _minus_loss(self, inner: _InnerLoop) -> Tensor:
+    def _minus_loss(self, inner: InnerLoop) -> Tensor:
         stein, start = SteinDescent(self.descent), inner.phi[_SITE].expand(len(inner.beta), -1, -1)
         rates = inner.search(stein.rates, start)
         u = stein.follow(inner.slope, start, rates, inner.power * inner.support.sizes)

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class _InnerLoop:
+class InnerLoop:
     """B tasks under one φ, which descend on their support and are scored on their query."""
 
     descent: Descent
@@ -109,11 +109,11 @@ class PointMass(Objective):
             support, others = self.subsets.draw(batch, int(self.disjoint))
         query = others if self.disjoint else batch
         power, beta = temperatures.powers(batch.sizes), temperatures.betas(batch.sizes)
-        inner = _InnerLoop(self.descent, model, phi, support, query, power, beta)
+        inner = InnerLoop(self.descent, model, phi, support, query, power, beta)
         return beta * self._minus_loss(inner)
 
     @abstractmethod
-    def _minus_loss(self, inner: _InnerLoop) -> Tensor:
+    def _minus_loss(self, inner: InnerLoop) -> Tensor:
         """−W of each task, with this algorithm's derivative in φ."""
 
     def _score(self, u: Tensor, points: Offsets, beta: Tensor) -> Tensor:
@@ -145,7 +145,7 @@ class MAML(PointMass):
     def fidelity(self) -> Fidelity:
         return "noisy"
 
-    def _minus_loss(self, inner: _InnerLoop) -> Tensor:
+    def _minus_loss(self, inner: InnerLoop) -> Tensor:
         u = torch.zeros_like(inner.on_query.centre)
         # The search for safe rates loops on values, which `vmap` forbids; the steps are replayed.
         for rate in inner.search(self.descent.path)[0].unbind(-1):
@@ -159,7 +159,7 @@ class FOMAML(PointMass):
 
     name = "fomaml"
 
-    def _minus_loss(self, inner: _InnerLoop) -> Tensor:
+    def _minus_loss(self, inner: InnerLoop) -> Tensor:
         return self._score(inner.search(self.descent.solve), inner.on_query, inner.beta)
 
 
@@ -186,7 +186,7 @@ class ImplicitMAML(PointMass):
         if not self.descent.proximal:
             raise InputError("Implicit MAML needs a minimum: use Descent(..., proximal=True).")
 
-    def _minus_loss(self, inner: _InnerLoop) -> Tensor:
+    def _minus_loss(self, inner: InnerLoop) -> Tensor:
         u = inner.search(self.descent.solve)
         outer = (
             inner.on_query.slope(u).detach() - self._has_distance * u / inner.beta[:, None, None]
@@ -221,7 +221,7 @@ class Reptile(PointMass):
         if self.disjoint:
             raise InputError("Reptile has no query points. Leave out disjoint=, or use FOMAML.")
 
-    def _minus_loss(self, inner: _InnerLoop) -> Tensor:
+    def _minus_loss(self, inner: InnerLoop) -> Tensor:
         if self.descent.proximal:
             alpha = inner.power * inner.support.sizes
             return self._score(inner.search(self.descent.solve), inner.on_support, alpha)
@@ -253,5 +253,5 @@ class Pretraining(PointMass):
     def fidelity(self) -> Fidelity:
         return "exact"
 
-    def _minus_loss(self, inner: _InnerLoop) -> Tensor:
+    def _minus_loss(self, inner: InnerLoop) -> Tensor:
         return inner.on_query.fit(torch.zeros_like(inner.on_query.centre))[:, 0]
