@@ -27,8 +27,9 @@ from ...tasks import Batch, Scaling, Tasks
 from ..likelihoods import Categorical, Gaussian, Hypothesis, Likelihood
 from ..parts import check_part
 from .architectures import MLP, Architecture, ConvNet, Scales
+from .exact import GaussianHeads
 from .hypotheses import NetworkHypotheses
-from .last_layer import GaussianHeads, LastLayer
+from .last_layer import LastLayer
 from .network import Network
 from .response import Response
 from .trend import Trend, first_look

@@ -1,0 +1,155 @@
+"""A `BNN`'s last layer as a linear problem, given the rest of a hypothesis."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...inference.vi import mirrored_noise
+from ...runtime.tracing import Sites
+from ...tasks import Batch
+from ..likelihoods import Categorical
+from ..quadrature import normal_grid
+from .gaussian import GaussianLayer, GaussianProblem
+from .response import NOISE_FLOOR
+from .variational import VariationalLayer, expected_log_softmax, fit_layer
+
+if TYPE_CHECKING:
+    from .model import BNN
+
+# A fit tolerates a slightly loose bound; a prediction has only one try.
+ROUNDS_TO_PREDICT = 40
+# A posterior to this power is as good as its mode.
+_COLD = 1e3
+
+
+class PriorParts(NamedTuple):
+    """One moment of the prior over z, in the parts that are treated differently."""
+
+    lower: Tensor
+    head: Tensor  # (C, F)
+    noise: Tensor
+
+    @classmethod
+    def moments(cls, model: "BNN", phi: Sites) -> list["PriorParts"]:
+        """The mean and the standard deviation."""
+        network = model.net
+        size = len(network.own.start)
+        return [
+            cls(z[..., : network.lower_size], network.head(z[..., :size]), z[..., size:])
+            for z in model.prior_moments(phi)
+        ]
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The linear problems of B tasks, for L draws of the rest each: outputs = offset + design ε."""
+
+    model: "BNN"
+    phi: Sites
+    batch: Batch
+    power: Tensor
+    loc: PriorParts
+    scale: PriorParts
+    lower: Tensor  # (B, L, lower_size)
+    noise: Tensor  # (B, L, noise_size); unused if the noise is integrated out
+    design: Tensor  # (B, L, C, M, F)
+    offset: Tensor  # (B, L, M, C)
+
+    @classmethod
+    def of(
+        cls, model: "BNN", phi: Sites, batch: Batch, features: Tensor, power: Tensor, rest: Tensor
+    ) -> "Heads":
+        """`rest`, (B, L, ...), is standard normal noise for what is not integrated out."""
+        network, (loc, scale) = model.net, PriorParts.moments(model, phi)
+        lower = loc.lower + scale.lower * rest[..., : network.lower_size]
+        noise = loc.noise.expand(*rest.shape[:2], -1)
+        if not model.response.is_gaussian:
+            noise = noise + scale.noise * rest[..., network.lower_size :]
+        last = network.with_bias(model.hypotheses.last_features(phi, lower, features))
+        last = last.expand(*rest.shape[:2], -1, -1)
+        design, offset = last[:, :, None] * scale.head[:, None], last @ loc.head.mT
+        return cls(model, phi, batch, power, loc, scale, lower, noise, design, offset)
+
+    def log_evidence(self, rounds: int) -> Tensor:
+        """ln Z given each draw of the rest, (B, L)."""
+        if not self.model.response.is_gaussian:
+            return self._variational(rounds).bound
+        problem, log_jacobian = self._gaussian
+        return problem.log_evidence().sum(-1) + (self.power * log_jacobian)[:, None]
+
+    def draw(self, count: int, rounds: int) -> tuple[Tensor, Tensor]:
+        """Hypotheses from the posterior, (B, L, count, D), and `log_evidence`."""
+        outputs, features = self.loc.head.shape
+        noise, shape = self.noise[:, :, None], (self.offset.shape[1], outputs, count)
+        if self.model.response.is_gaussian:
+            layer = self._gaussian[0].posterior(torch.rand(shape, device=noise.device))
+            log_evidence = self.log_evidence(rounds)
+            standard = layer.draw(mirrored_noise((*shape, features), layer.mean))
+            noise = self.loc.noise + self.scale.noise * layer.noise.mT.to(noise)
+        else:
+            fitted = self._variational(rounds)
+            standard = fitted.draw(mirrored_noise((*shape, features), fitted.mean))
+            log_evidence = fitted.bound
+        head = self.loc.head + self.scale.head * standard.transpose(-3, -2).to(noise)
+        parts = self.lower[:, :, None], self.model.net.head_vector(head), noise
+        return torch.cat([part.expand(*head.shape[:3], -1) for part in parts], -1), log_evidence
+
+    def mode(self) -> Tensor:
+        """The head's most probable weights, (B, L, size)."""
+        cold = replace(self, power=self.power * _COLD, design=self.design / math.sqrt(_COLD))
+        fitted = cold._variational(ROUNDS_TO_PREDICT)
+        centre = fitted.draw(torch.zeros_like(self.loc.head[:, None]).double())[..., 0, :]
+        step = self.scale.head * centre.to(self.power) / math.sqrt(_COLD)
+        return self.model.net.head_vector(self.loc.head + step)
+
+    @cached_property
+    def _gaussian(self) -> tuple[GaussianProblem, Tensor]:
+        """A problem for each task, draw and output, in units in which the noise is even."""
+        response, mask = self.model.response, self.batch.mask[..., None]
+        y = self.batch.y.reshape(*self.batch.mask.shape, response.outputs)
+        y, log_slope = response.likelihood.from_targets(response.constants(self.phi), y)
+        profile = response.profile(self.phi, self.batch.x)
+        profile = torch.zeros_like(y) if profile is None else profile
+        weight = ((-profile).exp() * mask).mT[:, None]
+        problem = GaussianProblem(
+            self.design * weight[..., None],
+            (y[:, None] - self.offset).mT * weight,
+            self.batch.sizes[:, None, None],
+            self.power[:, None, None],
+            self.loc.noise,
+            self.scale.noise,
+            NOISE_FLOOR**2,
+        )
+        return problem, ((log_slope - profile) * mask).sum((-2, -1))
+
+    def levels(self, count: int) -> GaussianLayer:
+        """The posterior at `count` evenly spread quantiles of each output's noise."""
+        ranks = torch.rand(len(self.loc.head), count).argsort(-1).to(self.offset.device)
+        return self._gaussian[0].posterior((ranks + 0.5) / count)
+
+    def _variational(self, rounds: int) -> VariationalLayer:
+        values = self.model.hypotheses.likelihood_values(self.phi, self.noise, self.batch)
+
+        def expectation(
+            centre: Tensor, spread: Tensor, y: Tensor, weight: Tensor, *given: Tensor
+        ) -> Tensor:
+            response = self.model.response
+            if isinstance(response.likelihood, Categorical):
+                terms = expected_log_softmax(centre, spread).gather(-1, y.long()[..., None])
+            else:
+                nodes, shares = normal_grid(centre, spread.diagonal(dim1=-2, dim2=-1))
+                fn = response.distribution(nodes, dict(zip(values, given, strict=True)))
+                terms = (shares * fn.log_prob(y).reshape(nodes.shape)).sum(0)
+            return (terms.sum(-1) * weight).sum(-1)
+
+        shape = self.offset.shape[:2]
+        y, weight = (
+            each[:, None].expand(*shape, *each.shape[1:]).double()
+            for each in (self.batch.y, self.power[:, None] * self.batch.mask)
+        )
+        given = (value.double() for value in values.values())
+        return fit_layer(self.design, self.offset, rounds, expectation, y, weight, *given)
