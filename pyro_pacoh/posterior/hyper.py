@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -24,10 +24,11 @@ from ..model.temperatures import Temperatures
 from ..runtime.isolation import chosen_seed, isolated
 from ..runtime.tracing import PyroModel, Sites
 from ..settings import check_choice, check_count
-from ..tasks import Episodes, Tasks, group_by_size
+from ..tasks import Episodes, Tasks
 from .bulk import predict_table
+from .evidence import TaskEvidence, task_evidence
 from .summary import describe, summarise
-from .task import POINTS_AT_ONCE, TaskPosterior, TaskPosteriors
+from .task import TaskPosterior, TaskPosteriors
 
 if TYPE_CHECKING:
     from ..bounds import Bound, Certificate
@@ -36,13 +37,6 @@ if TYPE_CHECKING:
     from ..diagnostics.metrics import Scores
 
 AdaptationLike = str | Method | Adaptation | None
-
-
-class TaskEvidence(NamedTuple):
-    """ln Z, and the effective sample size behind it, each of shape (priors, tasks)."""
-
-    log_evidence: np.ndarray
-    sample_size: np.ndarray
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -159,28 +153,7 @@ class HyperPosterior:
         seed: int | None = 0,
     ) -> TaskEvidence:
         """Each task's ln Z under each prior, or under each of `phis`, in the model's units."""
-        model, tasks, phis = self.model, self.conformed(tasks), phis or self.phis
-        result = np.empty((2, len(next(iter(phis.values()))), len(tasks)))
-        with isolated(seed), torch.no_grad():
-            chosen = estimator or getattr(self.objective, "evidence", None)
-            chosen = chosen or model.default_evidence()
-            chosen.check(model)
-            limit = POINTS_AT_ONCE * len(self.priors) // result.shape[1]
-            for group in group_by_size(tasks.sizes, pad=model.hypotheses.can_pad, max_points=limit):
-                batch = model.data.batch(tasks, group)
-                power = torch.full_like(batch.sizes, self.power)
-                result[..., group] = (
-                    model.hypotheses.over(
-                        lambda phi, b=batch, t=power: torch.stack(
-                            chosen.estimate(model, phi, b, t)
-                        ),
-                        phis,
-                    )
-                    .transpose(0, 1)
-                    .cpu()
-                    .numpy()
-                )
-        return TaskEvidence(*result)
+        return task_evidence(self, self.conformed(tasks), phis or self.phis, estimator, seed)
 
     # Guarantees.
 

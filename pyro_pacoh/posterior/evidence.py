@@ -1,0 +1,51 @@
+"""The evidence of given tasks under a fit's priors."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..model.evidence import Evidence
+from ..runtime.isolation import isolated
+from ..runtime.tracing import Sites
+from ..tasks import Batch, Tasks, group_by_size
+from .task import POINTS_AT_ONCE
+
+if TYPE_CHECKING:
+    from .hyper import HyperPosterior
+
+
+class TaskEvidence(NamedTuple):
+    """ln Z, and the effective sample size behind it, each of shape (priors, tasks)."""
+
+    log_evidence: np.ndarray
+    sample_size: np.ndarray
+
+
+def task_evidence(
+    posterior: "HyperPosterior",
+    tasks: Tasks,
+    phis: Sites,
+    estimator: Evidence | None,
+    seed: int | None,
+) -> TaskEvidence:
+    """See `HyperPosterior.evidence`."""
+    model, count = posterior.model, len(next(iter(phis.values())))
+    result = np.empty((2, count, len(tasks)))
+    with isolated(seed), torch.no_grad():
+        fitted = getattr(posterior.objective, "evidence", None)
+        chosen = estimator or fitted or model.default_evidence()
+        chosen.check(model)
+
+        def estimates(batch: Batch) -> Tensor:
+            power = torch.full_like(batch.sizes, posterior.power)
+            return model.hypotheses.over(
+                lambda phi: torch.stack(chosen.estimate(model, phi, batch, power)), phis
+            )
+
+        limit = POINTS_AT_ONCE * len(posterior.priors) // count
+        for group in group_by_size(tasks.sizes, pad=model.hypotheses.can_pad, max_points=limit):
+            found = estimates(model.data.batch(tasks, group))
+            result[..., group] = found.transpose(0, 1).cpu().numpy()
+    return TaskEvidence(*result)
