@@ -81,6 +81,13 @@ def test_a_resumed_fit_equals_an_unbroken_one(make, method, tmp_path):
         half.resume(TASKS[::-1])
 
 
+@pytest.mark.parametrize("stop_after", [1, None], ids=["paused", "finished"])
+def test_resuming_refuses_new_settings_and_names_the_cure(stop_after):
+    posterior = fit(conjugate.model(), TASKS, steps=2, stop_after=stop_after)
+    with pytest.raises(pacoh.InputError, match=r"'steps'.* 2 steps.*fit again.*stop_after"):
+        posterior.resume(steps=50)
+
+
 def test_an_unseeded_fit_can_be_repeated_from_its_seed():
     first = fit(conjugate.model(), TASKS, steps=2, seed=None)
     assert torch.equal(first.priors, fit(conjugate.model(), TASKS, steps=2, seed=first.seed).priors)

@@ -2,8 +2,10 @@
 
 import hashlib
 import os
+from collections.abc import Mapping
 from concurrent.futures import Executor
-from dataclasses import replace
+from dataclasses import fields, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +23,7 @@ from ..posterior.hyper import HyperPosterior
 from ..runtime.isolation import child_seed, chosen_seed, isolated
 from ..settings import check_count
 from ..tasks import Episodes, Scaling, Tasks
+from ..tasks.names import listing
 from .chains import Options, advance, target_of
 from .sharding import agreed_seed
 
@@ -132,8 +135,18 @@ def fit(
     return advance(remember(replace(posterior, chains=starts), tasks), options)
 
 
-def resume(posterior: HyperPosterior, tasks: Tasks | None, options: Options) -> HyperPosterior:
+def resume(
+    posterior: HyperPosterior, tasks: Tasks | None, given: Mapping[str, Any]
+) -> HyperPosterior:
     """See `HyperPosterior.resume`."""
+    known = [field.name for field in fields(Options)]
+    if unknown := [name for name in given if name not in known]:
+        raise InputError(
+            f"resume cannot set {listing(unknown)}, since a fit keeps the settings and the "
+            f"schedule of {posterior.schedule.steps:,} steps that it began with. For others, call "
+            f"fit again. The options here are {', '.join(known)}."
+        )
+    options = Options(**given)
     if posterior.steps >= posterior.schedule.steps:
         return posterior
     if posterior.method.is_sampler:

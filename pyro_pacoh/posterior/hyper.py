@@ -338,11 +338,11 @@ class HyperPosterior:
         """Take the remaining steps of the schedule. A loaded posterior needs its tasks again.
 
         The options are those of `fit` that steer a run: `progress`, `stop_after`, `validation`,
-        `patience`, `checkpoint`, `executor` and `distributed`.
+        `patience`, `checkpoint`, `executor` and `distributed`. All else stays as the fit began.
         """
-        from ..fitting import Options, resume
+        from ..fitting import resume
 
-        return resume(self, tasks, Options(**options))
+        return resume(self, tasks, options)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the prior to a file that `load` opens. An earlier file is replaced only whole."""
