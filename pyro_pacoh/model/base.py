@@ -5,6 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, is_dataclass, replace
+from operator import length_hint
 from typing import Any, Self
 
 import torch
@@ -121,12 +122,18 @@ class Model(Settings, ABC):
         """One task's Gibbs posterior P_φ(h) exp(−β L̂(h)), as a Pyro model with no arguments.
 
         β is the number of points by default. A ready model scales the data as the fit did, if it
-        is a posterior's `model` or if φ comes from `posterior.guide()`.
+        is a posterior's `model` or if φ comes from `posterior.guide()`. Otherwise a model that is
+        not bound takes its sizes from x and y, which must then have a point.
         """
         model: Model = self
         if not self._data and isinstance(phi, Phi) and type(phi.model) is type(self):
             model = self.attach(phi.model.data)
         elif not self._data:
+            if x is None or not length_hint(x, 1):
+                raise InputError(
+                    f"This {type(self).__name__} is not bound to data, and an empty context cannot "
+                    "give it its sizes. Use posterior.model.gibbs or model.bind(tasks).gibbs."
+                )
             described = None if covariates is None else [covariates]
             task = Tasks.from_arrays([(x, y)], covariates=described)
             unscaled = Scaling.identity(task.schema)

@@ -229,6 +229,16 @@ def test_a_fitted_phi_brings_its_units_to_the_gibbs_model():
         assert log_joint(pacoh.Linear(), dict(phi)) < log_joint(fitted.model, phi) - 1000
 
 
+@pytest.mark.parametrize("empty", [(np.zeros((0, 2)), np.zeros(0)), ([], []), (None, None)])
+def test_the_gibbs_model_of_no_points_is_the_prior_once_the_sizes_are_known(empty):
+    model, center = conjugate.model(), [0.3, -0.2]
+    with pytest.raises(pacoh.InputError, match=r"empty context.*model\.bind\(tasks\)\.gibbs"):
+        model.gibbs({"center": center}, *empty)
+    trace = pyro.poutine.trace(model.bind(TASKS).gibbs({"center": center}, *empty)).get_trace()
+    prior = stats.norm(center, conjugate.SPREAD).logpdf(trace.nodes["w"]["value"]).sum()
+    assert trace.log_prob_sum().item() == pytest.approx(prior, abs=1e-4)
+
+
 def test_changing_a_result_leaves_the_prediction_alone(posterior):
     prediction = posterior.adapt().predict(QUERY)
     before = prediction.mean.tolist()
