@@ -20,9 +20,11 @@ plugins:
             docstring_options: {warnings: false}
             docstring_section_style: list
             extensions: [docs/site_files.py]
-            filters: ["!^_"]
-            members_order: source
+            # Each public member has a block of its own, from docs/public-api.txt.
+            members: false
             separate_signature: true
+            show_bases: false
+            show_if_no_docstring: true
             show_root_heading: true
             show_source: false
 
@@ -61,6 +63,7 @@ nav:
       - docs/bounds.md
   - Reference:
       - API: api.md
+      - docs/compatibility.md
       - docs/benchmarks.md
       - docs/limits.md
       - docs/file-format.md

@@ -1,6 +1,6 @@
 """A MkDocs hook that gives the site the repository's layout, so one link serves in both."""
 
-import ast
+import json
 import re
 from pathlib import Path
 
@@ -9,6 +9,11 @@ from mkdocs.structure.files import File
 
 ROOT = Path(__file__).parents[1]
 SHOWN = ["README.md", "docs/**/*.md", "docs/**/*.png", "tutorials/**/*", "models/**/*"]
+ENTRY = re.compile(r"([\w.]+)(\(.*\))?(?: < (.+))?")
+API_INTRODUCTION = """# API reference
+
+These names are public, and no others. [Compatibility](docs/compatibility.md) says what that
+promises."""
 
 
 def on_files(files, config):
@@ -23,19 +28,24 @@ def on_files(files, config):
 
 
 def api_reference():
-    """One mkdocstrings block for each public name."""
-    blocks = [f"::: {name}" for name in public_names("pyro_pacoh")]
-    return "\n\n".join(["# API reference", *blocks])
-
-
-def public_names(package):
-    """The names in a lazy package's stub, and in those of its lazy subpackages."""
-    folder = ROOT.joinpath(*package.split("."))
-    stub = ast.parse((folder / "__init__.pyi").read_text("utf-8"))
-    for name in sorted((each.name for line in stub.body for each in line.names), key=str.lower):
-        yield f"{package}.{name}"
-        if (folder / name / "__init__.pyi").exists() and name.islower():
-            yield from public_names(f"{package}.{name}")
+    """One mkdocstrings block for each line of public-api.txt."""
+    lines = (ROOT / "docs" / "public-api.txt").read_text("utf-8").splitlines()
+    entries = [match.groups() for line in lines if (match := ENTRY.fullmatch(line))]
+    names = {name for name, _, _ in entries}
+    blocks = [API_INTRODUCTION]
+    for name, arguments, bases in entries:
+        parents = [name[:end] for end, letter in enumerate(name) if letter == "."]
+        options = {
+            "heading_level": 2 + len(names.intersection(parents)),
+            "merge_init_into_class": bool(arguments),
+        }
+        blocks.append(f"::: pyro_pacoh.{name}\n    options: {json.dumps(options)}")
+        if bases:
+            links = (
+                f"[`{b}`][pyro_pacoh.{b}]" if b in names else f"`{b}`" for b in bases.split(", ")
+            )
+            blocks.append(f"It is a {' and a '.join(links)}.")
+    return "\n\n".join(blocks)
 
 
 class FencedExamples(griffe.Extension):

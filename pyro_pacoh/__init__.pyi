@@ -4,9 +4,12 @@ from . import datasets as datasets
 from . import plots as plots
 from .baselines.fpacoh import FPACOH as FPACOH
 from .diagnostics.checks.findings import Diagnosis as Diagnosis
+from .diagnostics.checks.findings import Finding as Finding
+from .diagnostics.loo import LeaveOneOut as LeaveOneOut
 from .diagnostics.metrics import Scores as Scores
 from .diagnostics.report import report as report
 from .diagnostics.selection.comparison import compare as compare
+from .diagnostics.selection.tuning import Tuning as Tuning
 from .diagnostics.selection.tuning import tune as tune
 from .diagnostics.selection.validation import cross_validate as cross_validate
 from .errors import FitError as FitError
@@ -30,6 +33,7 @@ from .families.linear import Linear as Linear
 from .families.text import TextClassifier as TextClassifier
 from .families.text import TextEncoder as TextEncoder
 from .fitting import fit as fit
+from .inference.approximation import Approximation as Approximation
 from .inference.autoguide import AutoVI as AutoVI
 from .inference.infer import infer as infer
 from .inference.map import MAP as MAP
@@ -38,6 +42,7 @@ from .inference.sgld import SGLD as SGLD
 from .inference.svgd import SVGD as SVGD
 from .inference.vi import VI as VI
 from .model.adaptation import Optimised as Optimised
+from .model.base import Model as Model
 from .model.evidence import Exact as Exact
 from .model.evidence import ImportanceSampling as ImportanceSampling
 from .model.evidence import PriorSampling as PriorSampling
@@ -52,6 +57,7 @@ from .model.few_shot import Reptile as Reptile
 from .model.few_shot import Subsets as Subsets
 from .model.meta_model import MetaModel as MetaModel
 from .model.objectives import PACOH as PACOH
+from .posterior.evidence import TaskEvidence as TaskEvidence
 from .posterior.hyper import HyperPosterior as HyperPosterior
 from .posterior.prediction import Prediction as Prediction
 from .posterior.storage import load as load
@@ -59,6 +65,7 @@ from .posterior.task import TaskPosterior as TaskPosterior
 from .posterior.task import TaskPosteriors as TaskPosteriors
 from .tasks import Episodes as Episodes
 from .tasks import Scaling as Scaling
+from .tasks import Schema as Schema
 from .tasks import Task as Task
 from .tasks import Tasks as Tasks
 from .tasks import few_shot_episodes as few_shot_episodes

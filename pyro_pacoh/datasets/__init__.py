@@ -1,13 +1,13 @@
 """Synthetic environments, and readers of the public data sets that the papers use."""
 
-from .characters import omniglot
+from .characters import Characters, omniglot
 from .environment import Environment
 from .grouped import GROUPED_TABLES, grouped_table
 from .hyperparameters import hpo
-from .images import cifar_fs, mini_imagenet
+from .images import Images, cifar_fs, mini_imagenet
 from .public import Benchmark, berkeley, physionet
 from .synthetic import Cauchy, Logistic, NoisySinusoids, ShiftedSinusoids, Sinc, Sinusoid
-from .texts import GLUE_TASKS, LEOPARD_TASKS, glue, leopard
+from .texts import GLUE_TASKS, LEOPARD_TASKS, FewShotTexts, glue, leopard
 
 __all__ = [
     "GLUE_TASKS",
@@ -15,7 +15,10 @@ __all__ = [
     "LEOPARD_TASKS",
     "Benchmark",
     "Cauchy",
+    "Characters",
     "Environment",
+    "FewShotTexts",
+    "Images",
     "Logistic",
     "NoisySinusoids",
     "ShiftedSinusoids",

@@ -14,10 +14,15 @@ from .public import Folder, locate
 
 
 class Characters(NamedTuple):
-    """Drawings of characters. Pass them to `few_shot_tasks` as x, labels and groups."""
+    """Drawings of characters. Pass them to `few_shot_tasks` as x, labels and groups.
 
-    images: np.ndarray  # (drawings, 1, size, size), float32; ink is 1 and paper 0
-    labels: np.ndarray  # "alphabet/character"
+    Attributes:
+        images: (drawings, 1, size, size), float32; ink is 1 and paper 0.
+        labels: "alphabet/character".
+    """
+
+    images: np.ndarray
+    labels: np.ndarray
     alphabets: np.ndarray
 
 

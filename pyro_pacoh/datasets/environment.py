@@ -13,9 +13,13 @@ from ..tasks.splitting import generator
 
 
 class Environment(ABC):
-    """Subclass this and write `draw`."""
+    """A distribution over tasks. Subclass this and write `draw`.
 
-    #: The default numbers of training tasks and of points in each.
+    Attributes:
+        n, m: the default numbers of training tasks, and of points in each.
+        classes: if the targets are class indices, what they stand for.
+    """
+
     n: ClassVar[int] = 20
     m: ClassVar[int] = 5
     classes: ClassVar[tuple[Any, ...]] = ()

@@ -18,9 +18,13 @@ _SUFFIXES = (".jpg", ".jpeg", ".png")
 
 
 class Images(NamedTuple):
-    """Colour images. Pass them to `few_shot_tasks` as x and labels."""
+    """Colour images. Pass them to `few_shot_tasks` as x and labels.
 
-    images: np.ndarray  # (images, 3, size, size), float32, from 0 to 1
+    Attributes:
+        images: (images, 3, size, size), float32, from 0 to 1.
+    """
+
+    images: np.ndarray
     labels: np.ndarray
 
 

@@ -36,12 +36,11 @@ class Scores(Mapping[str, float]):
     Attributes:
         per_task: one row for each task, by label.
         points: how many points of each task were scored.
-        gaps: the signed terms of the calibration error, summed over all points.
     """
 
     per_task: pd.DataFrame
     points: np.ndarray
-    gaps: np.ndarray
+    gaps: np.ndarray  # the signed terms of the calibration error, summed over all points
 
     @cached_property
     def pooled(self) -> Mapping[str, float]:

@@ -4,8 +4,8 @@ A length or an amplitude is in standardised units, and is the median of a log-no
 `spread` is the sd of its logarithm; `spread=0` fixes it.
 
 >>> kernel = Periodic(period=0.5) * Matern() + Learned(Linear(), features=3)
->>> [term.name for term in kernel.terms]
-['product', 'linear']
+>>> kernel
+Periodic(period=0.5, ...) * Matern(...) + Learned(kernel=Linear(...), features=3, ...)
 """
 
 import math
@@ -33,6 +33,8 @@ __all__ = [
     "Modulated",
     "Network",
     "Periodic",
+    "Points",
+    "Sizes",
     "SquaredExponential",
     "Warped",
 ]

@@ -15,7 +15,7 @@ from ..settings import Settings
 from .networks import Head, Network
 from .parts import Points, Sizes, Tree, check_part, check_scales, numbered
 
-__all__ = ["Constant", "Learned", "Linear", "Mean", "Network", "Zero"]
+__all__ = ["Constant", "Learned", "Linear", "Mean", "Zero"]
 
 
 class Mean(Settings, ABC):

@@ -27,13 +27,11 @@ class Sizes:
 
     Attributes:
         inputs: the width of `Points.x`.
-        features: the width of `Points.features`.
-        like: the dtype and device, as keywords for new tensors.
     """
 
     inputs: int
-    features: int
-    like: Mapping[str, Any]
+    features: int  # the width of `Points.features`
+    like: Mapping[str, Any]  # the dtype and device, as keywords for new tensors
 
     def normal(self, loc: float, scale: float | Tensor, *shape: int) -> Distribution | Tensor:
         """A normal hyper-prior of this shape. A scale of 0 fixes the value."""

@@ -20,19 +20,16 @@ History = dict[str, list[float]]
 
 @dataclass(frozen=True)
 class Approximation:
-    """An approximate posterior: particles, a chain of draws, or a fitted density.
+    """An approximate posterior: particles, a chain of draws, or a fitted density. Made by `infer`.
 
     Attributes:
-        model: Pyro code with the latent sites; it need not include the observed ones.
-        method, state: the method, and where it got to.
-        centre, spread: z = centre + spread · u for the method's own coordinates u.
         history: for each figure that the method reports, one value a step.
     """
 
-    model: PyroModel
+    model: PyroModel  # has the latent sites, and need not have the observed ones
     method: Method
     state: State
-    centre: Tensor
+    centre: Tensor  # z = centre + spread · u for the method's own coordinates u
     spread: Tensor
     history: History
     vectorize: bool = True

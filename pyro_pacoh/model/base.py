@@ -61,12 +61,15 @@ class Phi(dict[str, Tensor]):
 
 
 class Model(Settings, ABC):
-    """A family of priors over hypotheses, with a hyper-prior over the family.
+    """The base of `GP`, `Linear`, `BNN`, `MetaModel` and every other model.
 
-    A subclass fills in `hyper_prior`, `prior` and `likelihood` for one φ and one task, and may
-    add closed forms. Throughout, `phi` maps the hyper-prior's site names to values. Sizes come
-    from the data: `bind` returns a copy that has them, in `self.data`.
+    A model is a family of priors over hypotheses, with a hyper-prior over the family. Its sizes
+    come from the data: `bind` returns a copy that has them, as a posterior's `model` does. `phi`
+    maps the hyper-prior's site names to values.
     """
+
+    # A family fills in `hyper_prior`, `prior` and `likelihood` for one φ and one task, and may add
+    # closed forms. It finds its sizes in `self.data`.
 
     _data: DataSpec | None = None
     # Whether a prediction always weighs the priors by their evidence on the context.
@@ -95,7 +98,7 @@ class Model(Settings, ABC):
         objective: str | Objective | None = None,
         context_size: int | None = None,
         batch_size: int | None = None,
-    ) -> MetaTarget:
+    ) -> PyroModel:
         """The hyper-posterior 𝒫(φ) exp(Σ w_i ln Z_i(φ)), as a Pyro model with no arguments.
 
         With a `batch_size` the tasks are subsampled. Without one, an estimator uses the same
@@ -165,7 +168,7 @@ class Model(Settings, ABC):
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
     ) -> Self:
-        """A copy of this model for data like `tasks`, checked against them."""
+        """A copy of this model for data like `tasks`, checked against them, as `fit` makes."""
         check_training_tasks(tasks)
         with isolated(0):
             dtype = dtype or self.default_dtype()

@@ -47,9 +47,9 @@ class HyperPosterior:
 
     Attributes:
         model: the model, bound to the data's columns and scaling.
-        chains: one approximation for each independent run.
-        priors: the K vectors z, of shape (K, D), that predictions mix.
-        records: small arrays about the training tasks, which are saved with the prior.
+        objective: the objective, with the settings that the fit filled in.
+        seed: the seed that repeats the fit.
+        priors: the K priors that predictions mix, as unconstrained vectors, (K, D). See `phis`.
         tasks: the training tasks. They are not saved, so a loaded posterior has None.
         interrupted: whether Ctrl-C ended the run that returned this object.
     """
@@ -60,8 +60,9 @@ class HyperPosterior:
     schedule: Schedule
     batch_size: int
     seed: int
-    chains: tuple[Approximation, ...]
+    chains: tuple[Approximation, ...]  # one for each independent run
     priors: Tensor
+    # Small arrays about the training tasks, which are saved with the prior.
     records: Mapping[str, np.ndarray] = field(default_factory=dict)
     tasks: Tasks | None = None
     interrupted: bool = False
@@ -152,7 +153,10 @@ class HyperPosterior:
         estimator: Evidence | None = None,
         seed: int | None = 0,
     ) -> TaskEvidence:
-        """Each task's ln Z under each prior, or under each of `phis`, in the model's units."""
+        """Each task's ln Z under each prior, or under each of `phis`, in the model's units.
+
+        `estimator` is one of those that `PACOH(evidence=)` takes; by default the fit's own.
+        """
         return task_evidence(self, self.conformed(tasks), phis or self.phis, estimator, seed)
 
     # Guarantees.
@@ -173,6 +177,7 @@ class HyperPosterior:
                 tasks, its own prior. By default 1 on fresh tasks, and 8 on the training tasks.
             assume_fresh: skip the check that the fit has not seen the tasks.
             seed: for the splits and draws. Choose it beforehand, as trying several costs δ.
+            progress: show a bar.
         """
         from ..bounds.certificate import certify
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, wraps
 from typing import Any
 
 import numpy as np
@@ -19,16 +19,17 @@ from .piece import Piece
 _MOST_DRAWN = 200_000_000
 
 
-def _kept(compute: Callable[[Any], np.ndarray]) -> Any:
-    """A property that is worked out once and handed out as copies, which a caller may change."""
+def _kept(compute: Callable[[Any], np.ndarray]) -> Callable[[Any], np.ndarray]:
+    """Work a result out once and hand it out as copies, which a caller may change."""
     key = f"_{compute.__name__}"
 
+    @wraps(compute)
     def get(self: Any) -> np.ndarray:
         if key not in vars(self):
             vars(self)[key] = compute(self)
         return vars(self)[key].copy()
 
-    return property(get, doc=compute.__doc__)
+    return get
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -47,21 +48,25 @@ class Prediction:
     def __len__(self) -> int:
         return self._count
 
+    @property
     @_kept
     def mean(self) -> np.ndarray:
         """The predictive mean; for classes, that of the class index."""
         return self._in_data_units(self._gather(lambda piece: piece.mean))
 
+    @property
     @_kept
     def stddev(self) -> np.ndarray:
         """The whole spread: the root of `noise_stddev`² + `function_stddev`²."""
         return np.hypot(self.noise_stddev, self.function_stddev)
 
+    @property
     @_kept
     def noise_stddev(self) -> np.ndarray:
         """The spread that would remain if the task's function were known."""
         return self._scale * np.sqrt(self._gather(lambda piece: piece.variances[0]))
 
+    @property
     @_kept
     def function_stddev(self) -> np.ndarray:
         """The uncertainty about the function, which more context points would reduce."""
@@ -104,6 +109,7 @@ class Prediction:
         drawn = joint._gather(lambda piece: piece.sample(count).movedim(0, 2), shape, seed)
         return self._in_data_units(np.moveaxis(drawn, 1, 0))
 
+    @property
     @_kept
     def probabilities(self) -> np.ndarray:
         """The probability of each of `classes`, of shape (points, classes)."""

@@ -24,12 +24,18 @@ from .splitting import generator, held_out, in_context, ragged_arange
 
 @dataclass(frozen=True, eq=False)
 class Task:
-    """One small data set, encoded but in the data's own units."""
+    """One small data set, encoded but in the data's own units.
 
-    x: Tensor  # (m, *x_shape)
-    y: Tensor  # (m, *y_shape)
+    Attributes:
+        x: the inputs of its m points: (m, d), or (m, ...) for images.
+        y: the targets or class indices: (m,), or (m, k) for several columns.
+        covariates: the values that describe the whole task, (c,).
+    """
+
+    x: Tensor
+    y: Tensor
     label: Any
-    covariates: Tensor  # (c,)
+    covariates: Tensor
 
     def __len__(self) -> int:
         return len(self.x)
@@ -53,6 +59,11 @@ class Tasks(Sequence[Task]):
     All points lie end to end: task i owns `x[offsets[i]:offsets[i + 1]]`. An integer index gives
     a `Task`; a slice, a list of positions or a mask gives a `Tasks`.
 
+    Attributes:
+        x, y: the points of all tasks, shaped as in `Task`.
+        labels, covariates: one entry, and one row, for each task.
+        rows: each point's position in the source table.
+
     >>> tasks = Tasks.from_arrays([([0, 1, 2], [5, 6, 7]), ([4], [9])], labels=["a", "b"])
     >>> tasks
     Tasks(2 tasks of 1 to 3 points; x: 'x'; y: 'y')
@@ -66,7 +77,7 @@ class Tasks(Sequence[Task]):
     labels: np.ndarray  # (n,)
     covariates: Tensor  # (n, c)
     schema: Schema
-    rows: np.ndarray  # (points,), each point's position in the source table
+    rows: np.ndarray  # (points,)
 
     @classmethod
     def from_frame(

@@ -22,15 +22,17 @@ CONSTANT_TARGET_SHARE = 0.01
 
 @dataclass(frozen=True, eq=False)
 class Scaling:
-    """A model sees (value − shift) / scale. All six tensors are float64.
+    """The units in which a model sees the data: (value − shift) / scale. Give it to `fit`.
 
-    They have the shapes `x_shape` (a scalar for images), `y_shape` and (c,).
-
-    >>> tasks = Tasks.from_arrays([([0.0, 4.0], [1.0, 7.0])])
-    >>> Scaling.learn(tasks).apply(tasks.batch()).y.tolist()
-    [[-1.0, 1.0]]
+    >>> import pyro_pacoh as pacoh
+    >>> tasks = pacoh.datasets.Sinusoid().tasks()
+    >>> own_units = Scaling.identity(tasks.schema)
+    >>> posterior = pacoh.fit(pacoh.Linear(), tasks, scaling=own_units, steps=20, progress=False)
+    >>> posterior.sample()["center"].shape  # each prior's intercept and slope, in the data's units
+    (16, 2)
     """
 
+    # All are float64, with the shapes `x_shape` (a scalar for images), `y_shape` and (c,).
     x_shift: Tensor
     x_scale: Tensor
     y_shift: Tensor

@@ -23,29 +23,31 @@ if TYPE_CHECKING:
 class Schema:
     """The columns of a set of tasks, and their encodings.
 
-    Inputs with several axes a point have an `image_shape` and no columns.
-
-    >>> schema = Schema((Column("dose"), Column("arm", "category", ("a", "b"))), (Column("y"),))
-    >>> schema.encode_x({"arm": ["b"], "dose": [2.5]}).tolist()
-    [[2.5, 0.0, 1.0]]
+    >>> import pyro_pacoh as pacoh
+    >>> frame = pd.DataFrame({"id": [1, 1], "dose": [2.5, 4], "arm": ["a", "b"], "y": [3, 5]})
+    >>> pacoh.Tasks.from_frame(frame, task="id", x=["dose", "arm"], y="y").schema.feature_names
+    ('dose', 'arm=a', 'arm=b')
     """
 
     inputs: tuple[Column, ...]
     targets: tuple[Column, ...]
     covariates: tuple[Column, ...] = ()
     task_column: str | None = None
-    image_shape: tuple[int, ...] | None = None
+    image_shape: tuple[int, ...] | None = None  # of inputs with several axes, and no columns
 
     @property
     def x_columns(self) -> tuple[str, ...]:
+        """The names of the inputs."""
         return tuple(c.name for c in self.inputs)
 
     @property
     def y_columns(self) -> tuple[str, ...]:
+        """The names of the targets."""
         return tuple(c.name for c in self.targets)
 
     @property
     def covariate_columns(self) -> tuple[str, ...]:
+        """The names of the covariates."""
         return tuple(c.name for c in self.covariates)
 
     @cached_property
