@@ -1,0 +1,105 @@
+"""The Python examples of docs/ run, in one namespace for each page, with very short fits."""
+
+import re
+from functools import cache
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import pytest
+
+import pyro_pacoh as pacoh
+from pyro_pacoh.inference.method import Schedule
+from tests import conjugate
+
+DOCS = Path(__file__).parents[1] / "docs"
+# A block that needs outside data or processes follows a line such as <!-- not run: the reason -->.
+BLOCK = re.compile(r"(?:<!-- not run: ([^\n]+) -->\n+)?```python\n(.*?)```", re.DOTALL)
+PAGES = sorted(page.name for page in DOCS.glob("*.md") if "```python" in page.read_text("utf-8"))
+STEPS = 2
+WORLD = pacoh.datasets.Sinusoid()
+
+
+@cache
+def tasks(seed=0):
+    return WORLD.tasks(n=20, m=6, seed=seed)
+
+
+def fitted():
+    return {"posterior": pacoh.fit(pacoh.GP(), tasks(), seed=0)}
+
+
+def a_new_task():
+    past, (x, y) = conjugate.tasks([4] * 5), conjugate.tasks([6], seed=1)[0]
+    points = {"x": x[:2], "y": y[:2], "x_later": x[2:4], "y_later": y[2:4], "x_new": x[4:]}
+    return {"posterior": pacoh.fit(conjugate.model(), past, seed=0), **points}
+
+
+def research_data():
+    pairs = [(x.numpy(), y.numpy()) for x, y in tasks()]
+    episodes = [(x[:3], y[:3], x[3:], y[3:]) for x, y in pairs]
+    return {"meta_train_data": pairs, "meta_test_data": episodes}
+
+
+def a_table():
+    tasks().to_frame().rename(columns={"task": "id"}).to_parquet("tasks.parquet")
+    return dict(zip(("contexts", "queries"), tasks(1).split_points(3), strict=True))
+
+
+# What a page takes for granted, beside `pacoh`.
+GIVEN = {
+    "choosing-a-model.md": lambda: {"tasks": tasks(), "validation": tasks(1)},
+    "diagnostics.md": lambda: fitted() | {"held_out_tasks": tasks(1), "new_contexts": tasks(2)},
+    "file-format.md": fitted,
+    "fitting.md": lambda: {"model": pacoh.GP(), "tasks": tasks()},
+    "from-the-research-code.md": research_data,
+    "own-models.md": a_new_task,
+    "scale.md": a_table,
+}
+
+
+def blocks(page):
+    """Each block's reason not to run, if any, and its code, with the page's line numbers."""
+    text = (DOCS / page).read_text("utf-8")
+    for match in BLOCK.finditer(text):
+        yield match[1], "\n" * text.count("\n", 0, match.start(2)) + match[2]
+
+
+@pytest.fixture
+def short_fits(monkeypatch):
+    """Every schedule is cut, so also those of refits and adaptations."""
+    check = Schedule.__post_init__
+
+    def check_and_cut(schedule):
+        check(schedule)
+        object.__setattr__(schedule, "steps", min(schedule.steps, STEPS))
+
+    monkeypatch.setattr(Schedule, "__post_init__", check_and_cut)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_block_is_python_and_uses_public_names(page):
+    """This is all that holds for a block that is not run."""
+    public = set(re.findall(r"(?m)^[\w.]+", (DOCS / "public-api.txt").read_text("utf-8")))
+    for _, code in blocks(page):
+        compile(code, DOCS / page, "exec")
+        assert set(re.findall(r"(?<![\w\"])pacoh\.([\w.]+)", code)) <= public
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::pyro_pacoh.PacohWarning")  # the fits are too short
+@pytest.mark.usefixtures("short_fits")
+@pytest.mark.parametrize("page", PAGES)
+def test_the_examples_run(page, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PYRO_PACOH_DATA", raising=False)
+    names = {"pacoh": pacoh, **GIVEN.get(page, dict)()}
+    runnable = [code for reason, code in blocks(page) if not reason]
+    if not runnable:
+        pytest.skip("every block is marked as not run")
+    try:
+        for code in runnable:
+            exec(compile(code, DOCS / page, "exec"), names)
+    finally:
+        plt.close("all")
+    fits = [each for each in names.values() if isinstance(each, pacoh.HyperPosterior)]
+    assert all(each.steps <= STEPS and each.priors.isfinite().all() for each in fits)
