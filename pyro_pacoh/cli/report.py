@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..diagnostics.density import is_training_data
+    from ..diagnostics.known_tasks import is_training_data
     from ..diagnostics.report import report
     from ..posterior.storage import load
     from .tables import read_tasks

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..settings import check_choice, check_count
-from .public import Folder, locate
+from .folder import Folder, locate
 
 
 class Characters(NamedTuple):

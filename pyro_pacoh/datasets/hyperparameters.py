@@ -7,7 +7,7 @@ import pandas as pd
 from ..errors import InputError
 from ..settings import check_choice
 from ..tasks import Tasks
-from .public import Folder, locate
+from .folder import Folder, locate
 
 # For each learner: its encoded settings, and the repository that publishes its table.
 _TABLES = {

@@ -10,7 +10,7 @@ import pandas as pd
 
 from ..errors import InputError
 from ..settings import check_choice, check_count
-from .public import Folder, locate
+from .folder import Folder, locate
 
 Part = Literal["train", "val", "test"]
 _PARTS = ("train", "val", "test")

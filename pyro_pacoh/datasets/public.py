@@ -1,6 +1,5 @@
 """The PhysioNet and Berkeley environments, read from the user's copies of the public files."""
 
-import os
 import re
 import tarfile
 import zlib
@@ -14,8 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from ..errors import InputError
 from ..tasks import Episodes, Tasks
-
-Folder = str | os.PathLike[str] | None
+from .folder import Folder, locate
 
 
 class Benchmark(NamedTuple):
@@ -24,20 +22,6 @@ class Benchmark(NamedTuple):
     train: Tasks
     validation: Episodes
     test: Episodes
-
-
-def locate(folder: Folder, *names: str, source: str) -> Path:
-    """The first of `names` that exists in the data folder, or directly in `folder`."""
-    root = folder or os.environ.get("PYRO_PACOH_DATA")
-    for name in names if root else ():
-        for relative in (name, Path(name).name):
-            if (path := Path(str(root), relative).expanduser()).exists():
-                return path
-    problem = f"{Path(root, names[0])} does not exist" if root else "No data folder is set"
-    raise InputError(
-        f"{problem}. Get the data from {source}, save them as {names[0]} in a folder, and name "
-        "that with folder= or the environment variable PYRO_PACOH_DATA."
-    )
 
 
 def physionet(variable: Literal["GCS", "HCT"], folder: Folder = None) -> Benchmark:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from ..errors import InputError
 from ..settings import check_choice
-from .public import Folder, locate
+from .folder import Folder, locate
 
 GLUE_TASKS = ("cola", "mnli", "mrpc", "qnli", "qqp", "rte", "snli", "sst2")
 LEOPARD_TASKS = (

@@ -1,7 +1,6 @@
 """The hyper-posterior's density, and the terms that make it, at given vectors z."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -9,13 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..bounds.fingerprints import has_prints, seen_before
-from ..errors import InputError, warn
-from ..fitting import digest
 from ..runtime.isolation import child_seed, isolated, seeded
 from ..runtime.tracing import Run, RunAt
 from ..tasks import Batch, Tasks, group_by_size
-from ..tasks.names import listing
+from .known_tasks import training_tasks
 
 if TYPE_CHECKING:
     from ..posterior.hyper import HyperPosterior
@@ -37,44 +33,6 @@ class Density(NamedTuple):
     terms: np.ndarray
     log_density: np.ndarray
     score: np.ndarray
-
-
-def is_training_data(posterior: "HyperPosterior", tasks: Tasks) -> bool:
-    """Whether these are the very tasks that were fitted."""
-    return np.array_equal(digest(posterior.conformed(tasks)), posterior.records["digest"])
-
-
-def with_tasks(posterior: "HyperPosterior", tasks: Tasks | None) -> "HyperPosterior":
-    """The posterior with its training tasks again, if they are given: a saved one has none."""
-    if tasks is None:
-        return posterior
-    tasks = posterior.conformed(tasks)
-    if not is_training_data(posterior, tasks):
-        raise InputError(
-            "These are not the tasks that the prior was fitted to. Pass those, in the same order; "
-            "other tasks go in held_out=, where that is offered."
-        )
-    return replace(posterior, tasks=tasks)
-
-
-def warn_if_seen(posterior: "HyperPosterior", held_out: Tasks) -> None:
-    """Say so if tasks that should be new took part in the fit, or in choosing it."""
-    tasks = posterior.conformed(held_out)
-    tasks = tasks[tasks.sizes > 0]
-    if not tasks or not has_prints(posterior.records):
-        return
-    if (seen := seen_before(posterior.records, tasks)).any():
-        warn(
-            f"The fit has seen {listing(tasks.labels[seen], 5)} of the held-out tasks, so their "
-            "scores are too good. Hold out other tasks."
-        )
-
-
-def training_tasks(posterior: "HyperPosterior") -> Tasks:
-    """The training tasks, for a question that cannot be answered without them."""
-    if posterior.tasks is None:
-        raise InputError("A saved prior holds no training data. Pass its training tasks as tasks=.")
-    return posterior.tasks
 
 
 def evenly(tasks: Tasks, most: int) -> Tasks:

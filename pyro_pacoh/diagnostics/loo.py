@@ -13,7 +13,8 @@ from ..model.objectives import PACOH
 from ..settings import check_count
 from ..tasks.names import listing
 from .compat import pareto_smooth
-from .density import density, draws_by_chain, log_jacobians, task_weights, training_tasks
+from .density import density, draws_by_chain, log_jacobians, task_weights
+from .known_tasks import training_tasks
 
 if TYPE_CHECKING:
     from ..posterior.hyper import HyperPosterior

@@ -27,7 +27,8 @@ from ..tasks import Episodes, Tasks
 from .checks.diagnosis import diagnose
 from .checks.examination import CannotCheckError, Examination
 from .checks.findings import Diagnosis
-from .density import evenly, with_tasks
+from .density import evenly
+from .known_tasks import with_tasks
 from .metrics import as_episodes
 from .selection.comparison import ALONE, compare
 from .selection.references import unlearned

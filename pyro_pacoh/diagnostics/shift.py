@@ -17,7 +17,8 @@ from ..errors import InputError, warn
 from ..runtime.isolation import child_seed, chosen_seed
 from ..runtime.jobs import run_jobs
 from ..tasks import Episodes, Tasks
-from .density import evenly, training_tasks, warn_if_seen
+from .density import evenly
+from .known_tasks import warn_if_seen
 from .selection.folds import Options, fit_quietly, fold_of_each, options_of
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ def with_reference(
     elif posterior.tasks is None:
         raise InputError("A saved prior holds no tasks to cross-validate. Pass held-out tasks.")
     else:
-        tasks, jobs = training_tasks(posterior), []
+        tasks, jobs = posterior.tasks, []
         tasks[:1].split_points(1, by)  # refuse a wrong name before the fits
         fold = fold_of_each(len(tasks), folds, seed)
         for k in np.unique(fold).tolist():

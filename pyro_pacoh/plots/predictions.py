@@ -4,7 +4,8 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from ..diagnostics import simulation
-from ..diagnostics.density import evenly, training_tasks
+from ..diagnostics.density import evenly
+from ..diagnostics.known_tasks import training_tasks
 from ..diagnostics.metrics import task_means
 from ..errors import InputError
 from ..posterior.hyper import HyperPosterior

@@ -242,7 +242,7 @@ class HyperPosterior:
         that need data are left out.
         """
         from ..diagnostics.arviz_data import to_arviz
-        from ..diagnostics.density import with_tasks
+        from ..diagnostics.known_tasks import with_tasks
 
         return to_arviz(with_tasks(self, tasks), draws, seed)
 
@@ -262,7 +262,7 @@ class HyperPosterior:
         """
         from ..diagnostics.checks.diagnosis import diagnose
         from ..diagnostics.checks.examination import Examination
-        from ..diagnostics.density import with_tasks
+        from ..diagnostics.known_tasks import with_tasks
 
         exam = Examination(with_tasks(self, tasks), held_out, refit, chosen_seed(seed))
         return diagnose(exam, progress)
@@ -274,7 +274,7 @@ class HyperPosterior:
 
         Unlike `arviz.loo` it allows for the task's weight w_i, and corrects a guide's draws.
         """
-        from ..diagnostics.density import with_tasks
+        from ..diagnostics.known_tasks import with_tasks
         from ..diagnostics.loo import loo
 
         return loo(with_tasks(self, tasks), draws, seed)

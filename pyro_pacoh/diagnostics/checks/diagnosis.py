@@ -7,7 +7,7 @@ from tqdm.auto import tqdm
 
 from ...errors import FitError, PacohWarning
 from ...tasks import Episodes
-from ..density import warn_if_seen
+from ..known_tasks import warn_if_seen
 from . import generalisation, inference
 from .examination import CannotCheckError, Examination
 from .findings import Diagnosis, Finding
