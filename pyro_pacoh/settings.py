@@ -82,12 +82,10 @@ def _saved_class(name: str) -> type[Settings]:
 
 
 def _import_all_settings() -> None:
-    root = importlib.import_module(str(__package__))
-    for found in pkgutil.iter_modules(root.__path__):
-        if found.name in _PACKAGES_WITH_SETTINGS:
-            package = importlib.import_module(f"{__package__}.{found.name}")
-            for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-                importlib.import_module(module.name)
+    for name in _PACKAGES_WITH_SETTINGS:
+        package = importlib.import_module(f"{__package__}.{name}")
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            importlib.import_module(module.name)
 
 
 def check_count(name: str, value: Any, least: int = 1) -> None:

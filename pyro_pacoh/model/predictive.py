@@ -44,20 +44,6 @@ class Mixture(ABC):
         return self.apply(lambda fn, y: distributions.variance(fn))
 
 
-@dataclass(frozen=True)
-class Pointwise(Mixture):
-    """Components whose points are independent, with batch shape (C, B, Q, *y_shape)."""
-
-    distribution: Distribution
-
-    def apply(self, statistic: Statistic, y: Tensor | None = None) -> Tensor:
-        return statistic(self.distribution, y)
-
-    def draw(self, components: Tensor) -> Tensor:
-        tasks = torch.arange(components.shape[1], device=components.device)
-        return torch.stack([self.distribution.sample()[chosen, tasks] for chosen in components])
-
-
 @dataclass(frozen=True, eq=False)
 class Adapted(ABC):
     """The Gibbs posteriors of B tasks under K priors.

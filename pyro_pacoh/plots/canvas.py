@@ -16,14 +16,8 @@ from ..tasks.columns import Column
 from ..tasks.names import find
 
 # Okabe and Ito's colours, which stay apart under the common kinds of colour blindness.
-BLUE, ORANGE, GREEN, PINK, SKY, AMBER = COLOURS = (
-    "#0072B2",
-    "#D55E00",
-    "#009E73",
-    "#CC79A7",
-    "#56B4E9",
-    "#E69F00",
-)
+BLUE, ORANGE = "#0072B2", "#D55E00"
+COLOURS = (BLUE, ORANGE, "#009E73", "#CC79A7", "#56B4E9", "#E69F00")
 GREY, INK = "#8C8C8C", "#222222"
 MARKERS = "os^Dv<>P"
 DASHES = ("-", "--", "-.", ":")
