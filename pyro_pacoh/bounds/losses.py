@@ -8,7 +8,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..posterior.prediction import Prediction
-from ..settings import check_positive
+from ..settings import check_level, check_positive
 from ..tasks import Tasks
 from .tails import Bounded
 
@@ -67,8 +67,7 @@ def interval_miss(level: float = 0.9) -> Loss:
     >>> interval_miss().words
     'miss their 90% interval'
     """
-    if not 0 < level < 1:
-        raise InputError(f"The level must lie between 0 and 1, such as 0.9, not {level!r}.")
+    check_level(level)
 
     def misses(prediction: Prediction, y: np.ndarray) -> np.ndarray:
         if prediction.kind == "continuous":
@@ -143,10 +142,10 @@ def point_losses(
     low, high = limits
     if not (inside := np.isfinite(values) & (values >= low) & (values <= high)).all():
         first = tuple(np.argwhere(~inside)[0])
-        task = tasks[int(np.searchsorted(tasks.offsets, first[0], side="right")) - 1]
+        label = tasks.label_of_point(first[0])
         raise InputError(
             f"The loss must be finite and lie in [{low:g}, {high:g}], but is {values[first]:g} in "
-            f"task {task.label!r}. Clip it at a level fixed beforehand, as "
+            f"task {label!r}. Clip it at a level fixed beforehand, as "
             "bounds.clipped_squared_error and bounds.clipped_log_loss do."
         )
     return values.reshape(len(y), -1)

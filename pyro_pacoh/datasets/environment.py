@@ -1,12 +1,11 @@
 """A distribution over tasks, from which training tasks and test episodes are drawn."""
 
 from abc import ABC, abstractmethod
-from numbers import Integral
 from typing import Any, ClassVar
 
 import numpy as np
 
-from ..errors import InputError
+from ..settings import check_count
 from ..tasks import Episodes, Schema, Tasks
 from ..tasks.columns import Column
 from ..tasks.splitting import generator
@@ -62,6 +61,5 @@ class Environment(ABC):
 
 
 def _count(name: str, value: int, least: int) -> int:
-    if not isinstance(value, Integral) or value < least:
-        raise InputError(f"{name} must be a whole number from {least} up, not {value!r}.")
+    check_count(name, value, least)
     return int(value)

@@ -12,6 +12,7 @@ import pandas as pd
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ..errors import InputError
+from ..settings import check_choice
 from ..tasks import Episodes, Tasks
 from .folder import Folder, locate
 
@@ -31,8 +32,7 @@ def physionet(variable: Literal["GCS", "HCT"], folder: Folder = None) -> Benchma
     more up to hour 24 (the context) and one or more later (the query), the last 500 are the
     test episodes and the 500 before them the validation episodes.
     """
-    if variable not in ("GCS", "HCT"):
-        raise InputError(f"The variable must be 'GCS' or 'HCT', not {variable!r}.")
+    check_choice("variable", variable, ("GCS", "HCT"))
     names = "physionet2012/set-a.tar.gz", "physionet2012/set-a"
     path = locate(folder, *names, source="https://physionet.org/content/challenge-2012")
     # Searching for the rare name is far faster than trying a pattern at every line's start.

@@ -88,8 +88,8 @@ def task_to_arviz(adapted: "TaskPosterior", draws: int, seed: int | None) -> Any
     with isolated(seed), torch.no_grad():
         components = _components(log_weights[:, 0].exp(), draws, isinstance(gibbs, Sampled))
         phis, z = gibbs.priors_of(components), gibbs.draw(components[:, None])[:, 0]
-        before = simulation.independently(
-            model, lambda phi: hypotheses.draw(phi, gibbs.context, 1)[0, 0], phis
+        before = hypotheses.independently(
+            lambda phi: hypotheses.draw(phi, gibbs.context, 1)[0, 0], phis
         )
         groups = {
             name: _draws(_variables(hypotheses.over(sites, phis, rows), (1, len(rows))))
@@ -98,12 +98,12 @@ def task_to_arviz(adapted: "TaskPosterior", draws: int, seed: int | None) -> Any
         if len(context.x):
             groups |= _data(context)
         if len(context.x) and _can_predict(posterior):
-            drawn, log_likelihood = simulation.independently(model, at_context, phis, z)
+            drawn, log_likelihood = hypotheses.independently(at_context, phis, z)
             drawn = simulation.in_data_units(model, drawn)[None]
             groups["posterior_predictive"] = _targets(drawn, context)
             if log_likelihood.isfinite().any():  # a point predictor has no density
                 terms = log_likelihood.cpu() - model.data.scaling.y_scale.log().sum()
-                name = _name("_".join(context.schema.target_names))
+                name = _name("_".join(context.schema.y_columns))
                 variables = {name: ((*_DRAW, "point"), terms.numpy()[None])}
                 groups["log_likelihood"] = _draws(variables, _points(context))
     return _container(groups, _attributes(posterior) | {"power": posterior.power})
@@ -137,7 +137,7 @@ def _parameters(posterior: "HyperPosterior", z: Tensor, seed: int) -> xr.Dataset
             )
             dims = (*_DRAW, "grid", "target" if task.schema.y_shape else "class")[: mean.dim()]
             if "target" in dims:
-                coords["target"] = list(task.schema.target_names)
+                coords["target"] = list(task.schema.y_columns)
             scale = model.data.scaling.y_scale.numpy()
             variables.setdefault("prior_mean", (dims, simulation.in_data_units(model, mean)))
             variables.setdefault("prior_sd", (dims, scale * spread.cpu().numpy()))
@@ -195,7 +195,7 @@ def _columns(values: np.ndarray, schema: Schema, leading: tuple[str, ...]) -> di
     columns = np.moveaxis(values, -1, 0) if schema.y_shape else [values]
     return {
         _name(name): ((*leading, "point"), column.astype(int) if schema.classes else column)
-        for name, column in zip(schema.target_names, columns, strict=True)
+        for name, column in zip(schema.y_columns, columns, strict=True)
     }
 
 

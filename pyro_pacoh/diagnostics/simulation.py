@@ -1,6 +1,5 @@
 """What a prior says before it sees a point of the task: functions, and targets."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch.distributions import Bernoulli, Categorical
 from ..errors import InputError
 from ..model.base import Model
 from ..model.data import select
+from ..model.hypotheses import as_columns
 from ..runtime import distributions
 from ..runtime.batching import over_rows
 from ..runtime.isolation import seeded
@@ -23,18 +23,10 @@ from ..tasks.names import find
 _MANY, _FEW, _SMALL = 1024, 64, 32
 
 
-def independently(model: Model, function: Callable[..., Any], *arguments: Any) -> Any:
-    """`function` over the rows of `arguments`, each with random numbers of its own."""
-    try:
-        return model.hypotheses.over(function, *arguments, randomness="different")
-    except RuntimeError:  # a sampler, such as a rejection sampler, that vmap cannot take
-        return over_rows(function, *arguments, vectorize=False, randomness="different")
-
-
 def targets_of(model: Model, hypothesis: Any, task: Batch) -> Tensor:
     """One draw of the targets at a task's inputs, in the model's units."""
     outputs = model.hypotheses.outputs(hypothesis, task.x, task.y)
-    return _columns([distributions.draw(fn).to(task.y) for fn in outputs]).expand_as(task.y)
+    return as_columns([distributions.draw(fn).to(task.y) for fn in outputs]).expand_as(task.y)
 
 
 def draw_targets(model: Model, phis: Sites, batch: Batch) -> Tensor:
@@ -44,9 +36,9 @@ def draw_targets(model: Model, phis: Sites, batch: Batch) -> Tensor:
         return targets_of(model, Run().call(model.prior, phi, task.x, task.covariates), task)
 
     def one_prior(phi: Sites) -> Tensor:
-        return independently(model, lambda task: one(phi, task), batch)
+        return model.hypotheses.independently(lambda task: one(phi, task), batch)
 
-    return independently(model, one_prior, phis)
+    return model.hypotheses.independently(one_prior, phis)
 
 
 def draw_functions(model: Model, phis: Sites, task: Batch) -> Tensor:
@@ -54,7 +46,7 @@ def draw_functions(model: Model, phis: Sites, task: Batch) -> Tensor:
 
     For classes these are the probabilities, along a further axis.
     """
-    return independently(model, lambda phi: _function(model, phi, task), phis)
+    return model.hypotheses.independently(lambda phi: _function(model, phi, task), phis)
 
 
 def function_moments(model: Model, phis: Sites, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -77,7 +69,9 @@ def function_moments(model: Model, phis: Sites, batch: Batch) -> tuple[Tensor, T
     rows = torch.arange(_MANY if model.hypotheses.size() <= _SMALL else _FEW)
 
     def moments(phi: Sites) -> tuple[Tensor, Tensor]:
-        drawn = independently(model, lambda _: _function(model, phi, select(batch, 0)), rows)
+        drawn = model.hypotheses.independently(
+            lambda _: _function(model, phi, select(batch, 0)), rows
+        )
         return drawn.mean(0), drawn.std(0)
 
     # The same random numbers for every φ, so that the results differ only as the priors do.
@@ -159,8 +153,4 @@ def _function(model: Model, phi: Sites, task: Batch) -> Tensor:
     outputs = model.hypotheses.outputs(hypothesis, task.x, task.y)
     if not task.y.shape[1:] and isinstance(outputs[0], Bernoulli | Categorical):
         return distributions.probabilities(outputs[0])
-    return _columns([distributions.mean(fn) for fn in outputs]).expand_as(task.y)
-
-
-def _columns(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.stack(parts, -1)
+    return as_columns([distributions.mean(fn) for fn in outputs]).expand_as(task.y)

@@ -16,6 +16,7 @@ from ..inference.approximation import Approximation, History
 from ..inference.method import Method, State
 from ..inference.target import Target
 from ..inference.training import Interrupted, Watch, train
+from ..model.evidence import LEAST_SAMPLE_SIZE
 from ..model.views import MetaTarget
 from ..posterior.archive import check_folder
 from ..posterior.hyper import HyperPosterior, draw_from
@@ -25,7 +26,6 @@ from ..tasks import Episodes, Tasks
 from .sharding import averaged, own_shard
 
 _TASKS_TO_CHECK = 64
-_LEAST_SAMPLE_SIZE = 2.0
 
 
 @dataclass(frozen=True)
@@ -167,7 +167,7 @@ def _checked(posterior: HyperPosterior) -> HyperPosterior:
         return posterior
     chosen = np.unique(np.linspace(0, len(tasks) - 1, _TASKS_TO_CHECK).astype(int))
     sample_size = np.median(posterior.evidence(tasks[chosen]).sample_size, 0)
-    if np.median(sample_size) < _LEAST_SAMPLE_SIZE:
+    if np.median(sample_size) < LEAST_SAMPLE_SIZE:
         warn(
             f"The evidence rests on about {np.median(sample_size):.1f} effective draws a task, so "
             f"it is too low and the prior may be off. In place of {evidence!r}, try "

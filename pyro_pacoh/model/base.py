@@ -263,13 +263,18 @@ class Model(Settings, ABC):
         return phi
 
 
-def check_training_tasks(tasks: Tasks) -> None:
-    """Refuse anything but tasks that each have a point."""
+def check_tasks(tasks: Tasks) -> None:
+    """Refuse anything but `Tasks`."""
     if not isinstance(tasks, Tasks):
         raise InputError(
             f"Expected Tasks, not {type(tasks).__name__}. Make them with Tasks.from_frame, "
             "Tasks.read or Tasks.from_arrays."
         )
+
+
+def check_training_tasks(tasks: Tasks) -> None:
+    """Refuse anything but tasks that each have a point."""
+    check_tasks(tasks)
     if not len(tasks):
         raise InputError("There are no tasks to learn from. Give at least one.")
     if not tasks.sizes.all():

@@ -37,7 +37,7 @@ def check_support(support: Mapping[str, Any], tasks: Tasks) -> None:
     outside |= support["whole"] & (y != y.round())
     if outside.any():
         point = np.argwhere(outside)[0, 0]
-        label = tasks[int(np.searchsorted(tasks.offsets, point, side="right")) - 1].label
+        label = tasks.label_of_point(point)
         allowed = f"{'whole ' * support['whole']}numbers {'above' if support['open'] else 'from'}"
         raise InputError(
             f"Task {label!r}, row {tasks.rows[point]}, has the target {y[point]}, but site "
@@ -65,7 +65,7 @@ def check_precision(tasks: Tasks, dtype: torch.dtype) -> None:
     spans = table.amax(0) - table.amin(0)
     for column in ((lost > _LARGEST_ROUNDING * spans) & (spans > 1e-9)).nonzero()[:, 0].tolist():
         raise InputError(
-            f"The column {(*schema.feature_names, *schema.target_names)[column]!r} varies too "
+            f"The column {(*schema.feature_names, *schema.y_columns)[column]!r} varies too "
             f"little for its size to survive in {dtype}. Subtract a constant from it, or fit with "
             "dtype=torch.float64."
         )

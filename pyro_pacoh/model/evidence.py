@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 # A fit averages out an estimator's noise over its steps; a prediction has only one try.
 _DRAWS_TO_PREDICT = 1024
 _STARTS, _DRAWS_FOR_A_START = 6, 8
+# Below this effective sample size, a fit warns and so does its diagnosis.
+LEAST_SAMPLE_SIZE = 2.0
 
 
 class Estimate(NamedTuple):
@@ -36,6 +38,12 @@ class Estimate(NamedTuple):
 
     log_evidence: Tensor
     sample_size: Tensor
+
+    @classmethod
+    def from_weights(cls, log_weights: Tensor) -> "Estimate":
+        """The log of the mean of each task's weights, (B, L)."""
+        sample_size = 1 / log_weights.detach().softmax(-1).square().sum(-1)
+        return cls(log_weights.logsumexp(-1) - math.log(log_weights.shape[-1]), sample_size)
 
 
 class Evidence(Adaptation):
@@ -85,9 +93,7 @@ class WeightedDraws(Evidence):
 
     def estimate(self, model: "Model", phi: Sites, batch: Batch, power: Tensor) -> Estimate:
         _, log_weights = self.weighted(model, phi, batch, power, self.samples, False)
-        log_weights = log_weights.nan_to_num(-math.inf, neginf=-math.inf)
-        sample_size = 1 / log_weights.detach().softmax(-1).square().sum(-1)
-        return Estimate(log_weights.logsumexp(-1) - math.log(self.samples), sample_size)
+        return Estimate.from_weights(log_weights.nan_to_num(-math.inf, neginf=-math.inf))
 
     def adapt(self, model: "Model", phis: Sites, context: Batch, power: Tensor) -> Adapted:
         priors = len(next(iter(phis.values())))

@@ -58,6 +58,13 @@ class Hypotheses:
         """`over_rows`, in the way that this model allows."""
         return over_rows(function, *arguments, vectorize=self.can_vectorize, randomness=randomness)
 
+    def independently(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """`over`, with random numbers of its own for each row, from any sampler."""
+        try:
+            return self.over(function, *arguments, randomness="different")
+        except RuntimeError:  # a sampler, such as a rejection sampler, that vmap cannot take
+            return over_rows(function, *arguments, vectorize=False, randomness="different")
+
     def size(self) -> int:
         """D, for a task of one point."""
         data = self.model.data
@@ -155,7 +162,7 @@ class Hypotheses:
         with pyro.poutine.trace() as tracer:
             self.model.likelihood(hypothesis, x, None)
         sites = [s for _, s in tracer.trace.iter_stochastic_nodes() if not site_is_subsample(s)]
-        return _columns([site["value"].to(blank) for site in sites]).expand_as(blank)
+        return as_columns([site["value"].to(blank) for site in sites]).expand_as(blank)
 
     def _check_predicts(self) -> None:
         if reason := self.model.data.facts.get("cannot_predict"):
@@ -173,7 +180,8 @@ class _RunUnobserved(Run):
         return self.like.new_ones(distributions.shape(fn))
 
 
-def _columns(parts: list[Tensor]) -> Tensor:
+def as_columns(parts: list[Tensor]) -> Tensor:
+    """The results of one site, or of a site for each target column, shaped like y."""
     return parts[0] if len(parts) == 1 else torch.stack(parts, -1)
 
 
@@ -196,7 +204,7 @@ class _LikelihoodMixture(Mixture):
         def one(phi: Sites, z: Tensor, task: Batch) -> Tensor:
             outputs = self._outputs(phi, z, task)
             targets = [task.y] if len(outputs) == 1 else task.y.unbind(-1)
-            return _columns([statistic(*pair) for pair in zip(outputs, targets, strict=True)])
+            return as_columns([statistic(*pair) for pair in zip(outputs, targets, strict=True)])
 
         def one_prior(phi: Sites, z: Tensor) -> Tensor:
             return over(lambda rows, task: over(lambda row: one(phi, row, task), rows), z, query)
@@ -206,14 +214,10 @@ class _LikelihoodMixture(Mixture):
     def draw(self, components: Tensor) -> Tensor:
         def one(phi: Sites, z: Tensor, task: Batch) -> Tensor:
             drawn = [distributions.draw(fn).to(task.y) for fn in self._outputs(phi, z, task)]
-            return _columns(drawn)
+            return as_columns(drawn)
 
         flat = components.flatten()
         tasks = torch.arange(components.shape[1]).repeat(len(components))
         z = self.adapted.draw(components).flatten(0, 1)
         rows = (self.adapted.priors_of(flat), z, Batch(*(part[tasks] for part in self.query)))
-        try:
-            drawn = self.hypotheses.over(one, *rows, randomness="different")
-        except RuntimeError:  # a sampler, such as a rejection sampler, that vmap cannot take
-            drawn = over_rows(one, *rows, vectorize=False, randomness="different")
-        return drawn.unflatten(0, components.shape)
+        return self.hypotheses.independently(one, *rows).unflatten(0, components.shape)

@@ -13,6 +13,7 @@ from ..errors import InputError
 from ..model.base import Model
 from ..model.data import select
 from ..posterior.hyper import HyperPosterior, draw_from
+from ..posterior.summary import element_name
 from ..runtime.isolation import isolated
 from ..runtime.tracing import Run
 from ..settings import check_count
@@ -125,7 +126,7 @@ def _readable(posterior: HyperPosterior, z: torch.Tensor) -> dict[str, np.ndarra
     for name, value in sorted(sites.items(), key=lambda item: item[1].numel()):
         values = value.double().cpu().numpy()
         for index, _ in zip(np.ndindex(values.shape[1:]), range(64), strict=False):
-            columns[name + (f"[{', '.join(map(str, index))}]" if index else "")] = values[:, *index]
+            columns[element_name(name, index)] = values[:, *index]
     return columns
 
 

@@ -50,7 +50,7 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The manifest and the arrays. No more memory is taken than the file's own size."""
     with path.open("rb") as file:
         if file.read(2) != b"PK" and path.stat().st_size >= 2:
-            raise FormatError(f"{path} is not a saved prior. Make one with posterior.save(path).")
+            raise _foreign(path)
         try:
             with zipfile.ZipFile(file) as archive:
                 _check_sizes(archive, path)
@@ -72,9 +72,13 @@ def damaged(path: Path, cause: Exception) -> FormatError:
     )
 
 
+def _foreign(path: Path) -> FormatError:
+    return FormatError(f"{path} is not a saved prior. Make one with posterior.save(path).")
+
+
 def _check_sizes(archive: zipfile.ZipFile, path: Path) -> None:
     if _MANIFEST not in archive.namelist():
-        raise FormatError(f"{path} is not a saved prior. Make one with posterior.save(path).")
+        raise _foreign(path)
     claimed = sum(entry.file_size for entry in archive.infolist())
     if claimed > path.stat().st_size or archive.getinfo(_MANIFEST).file_size > _LARGEST_MANIFEST:
         raise FormatError(
@@ -85,7 +89,7 @@ def _check_sizes(archive: zipfile.ZipFile, path: Path) -> None:
 
 def _check_version(manifest: Mapping[str, Any], path: Path) -> None:
     if manifest.get("format") != FORMAT:
-        raise FormatError(f"{path} is not a saved prior. Make one with posterior.save(path).")
+        raise _foreign(path)
     if manifest["version"] > VERSION:
         raise FormatError(
             f"{path} has the newer format version {manifest['version']}, and this release reads "

@@ -12,12 +12,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ..errors import InputError
 from ..inference.approximation import Approximation, as_guide, constrain
 from ..inference.infer import method_named
 from ..inference.method import Method, Schedule
 from ..model.adaptation import Adaptation, Optimised
-from ..model.base import Model, Phi
+from ..model.base import Model, Phi, check_tasks
 from ..model.evidence import Evidence, Exact, ImportanceSampling
 from ..model.objectives import Objective
 from ..model.temperatures import Temperatures
@@ -366,11 +365,7 @@ class HyperPosterior:
 
     def conformed(self, tasks: Tasks) -> Tasks:
         """`tasks` in the encoding of the training tasks."""
-        if not isinstance(tasks, Tasks):
-            raise InputError(
-                f"Expected Tasks, not {type(tasks).__name__}. Make them with Tasks.from_frame, "
-                "Tasks.read or Tasks.from_arrays."
-            )
+        check_tasks(tasks)
         return tasks.conform(self.model.data.schema)
 
     def _adaptation(self, method: AdaptationLike) -> Adaptation:

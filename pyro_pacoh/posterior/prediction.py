@@ -151,13 +151,13 @@ class Prediction:
             columns |= {"stddev": self.stddev, "lower": lower, "upper": upper}
         if not self._data.schema.y_shape:
             return pd.DataFrame(columns)
-        targets = list(enumerate(self._data.schema.target_names))
+        targets = list(enumerate(self._data.schema.y_columns))
         return pd.DataFrame(
             {f"{name}_{key}": part[:, i] for i, name in targets for key, part in columns.items()}
         )
 
     def __repr__(self) -> str:
-        title = f"Prediction of {', '.join(self._data.schema.target_names)} at {len(self):,} points"
+        title = f"Prediction of {', '.join(self._data.schema.y_columns)} at {len(self):,} points"
         if not 0 < len(self) <= 1000:
             return title
         try:

@@ -32,7 +32,7 @@ def summarise(draws: Mapping[str, np.ndarray], level: float = 0.9) -> pd.DataFra
     count = len(next(iter(draws.values())))
     large = [name for name, values in draws.items() if values[0].size > _MOST_ROWS_A_SITE]
     rows = {
-        name + (f"[{', '.join(map(str, index))}]" if index else ""): values[:, *index]
+        element_name(name, index): values[:, *index]
         for name, values in draws.items()
         if name not in large
         for index in np.ndindex(values.shape[1:])
@@ -52,6 +52,11 @@ def summarise(draws: Mapping[str, np.ndarray], level: float = 0.9) -> pd.DataFra
     summary = Summary(columns)
     summary.attrs["notes"] = notes
     return summary
+
+
+def element_name(site: str, index: tuple[int, ...]) -> str:
+    """Such as "center[0]", or the site's own name for a scalar."""
+    return site + (f"[{', '.join(map(str, index))}]" if index else "")
 
 
 def describe(posterior: "HyperPosterior") -> str:

@@ -203,6 +203,10 @@ class Tasks(Sequence[Task]):
         points = np.repeat(self.offsets[chosen], sizes) + ragged_arange(sizes)
         return self._subset(points, sizes, chosen)
 
+    def label_of_point(self, point: int) -> Any:
+        """The label of the task that owns the point at this position of `x` and `y`."""
+        return plain(self.labels[np.searchsorted(self.offsets, point, side="right") - 1])
+
     def batch(self, indices: Any = None) -> Batch:
         """The tasks at `indices` (all by default) padded to one size, in time linear in it."""
         chosen = self._positions(slice(None) if indices is None else indices)
@@ -254,8 +258,7 @@ class Tasks(Sequence[Task]):
             return self
 
         def locate(position: int) -> str:
-            task = np.searchsorted(self.offsets, position, side="right") - 1
-            return f"task {show(self.labels[task])}, row {self.rows[position]}"
+            return f"task {show(self.label_of_point(position))}, row {self.rows[position]}"
 
         def locate_task(position: int) -> str:
             return f"task {show(self.labels[position])}"

@@ -56,10 +56,6 @@ class Schema:
         return _feature_names(self.inputs)
 
     @property
-    def target_names(self) -> tuple[str, ...]:
-        return self.y_columns
-
-    @property
     def covariate_names(self) -> tuple[str, ...]:
         """A name for each entry of the encoded covariates."""
         return _feature_names(self.covariates)

@@ -7,6 +7,7 @@ import numpy as np
 
 from ...inference.approximation import Approximation
 from ...inference.svgd import SVGD
+from ...model.evidence import LEAST_SAMPLE_SIZE
 from ..compat import arviz, pareto_smooth
 from ..density import density, draws_by_chain, evenly, task_weights
 from ..loo import HIGHEST_K
@@ -19,7 +20,6 @@ _POINTS_FOR_K = 2_500_000
 _LEAST_SPREAD = 0.3
 _ONE_POINT = 0.02  # in units of the hyper-prior's spread
 _MOST_DISCREPANCY = 0.15
-_LEAST_SAMPLE_SIZE = 2.0
 _MOST_DISAGREEMENT = 0.5
 _HIGHEST_R_HAT, _FEWEST_EFFECTIVE_DRAWS = 1.05, 100
 
@@ -129,7 +129,7 @@ def estimator(exam: Examination) -> Finding | None:
     if not np.isfinite(size):  # a bound, which weighs no draws
         return None
     return Finding.of(
-        size < _LEAST_SAMPLE_SIZE,
+        size < LEAST_SAMPLE_SIZE,
         size,
         f"A task's evidence rests on about {size:.1f} effective draws.",
         "The estimator is starved, so the evidence is too low and the prior may be off.",

@@ -65,8 +65,7 @@ class LastLayer(Evidence):
         log_weights = heads.log_evidence(self.rounds).to(power)
         if not _draws_a_part(bnn):
             return Estimate(log_weights[:, 0], torch.full_like(power, math.inf))
-        sample_size = 1 / log_weights.detach().softmax(-1).square().sum(-1)
-        return Estimate(log_weights.logsumexp(-1) - math.log(count), sample_size)
+        return Estimate.from_weights(log_weights)
 
     def adapt(self, model: Model, phis: Sites, context: Batch, power: Tensor) -> Adapted:
         bnn = cast("BNN", model)
