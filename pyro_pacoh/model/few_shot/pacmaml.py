@@ -24,7 +24,9 @@ if TYPE_CHECKING:
     from ..base import Defaults, Model
 
 _SAMPLER = Optimised(SGLD(), steps=20, learning_rate=0.05)
-_LEAST_BATCH_IN_CLOSED_FORM = 10  # the subsets add noise, and the cost is only linear in the points
+# The subsets add noise, which takes more tasks and steps to average out. In closed form these are
+# cheap, since the cost is only linear in the points.
+_LEAST_BATCH, _TIMES_THE_STEPS = 10, 3
 _MOST_FOR_IMPORTANCE_SAMPLING = 32  # parameters a task, as it needs their Hessian
 
 
@@ -93,7 +95,8 @@ class PACMAML(Objective):
     def adjust(self, defaults: "Defaults") -> "Defaults":
         if not isinstance(self.estimator, Exact):
             return defaults
-        return replace(defaults, batch_size=max(defaults.batch_size, _LEAST_BATCH_IN_CLOSED_FORM))
+        batch_size = max(defaults.batch_size, _LEAST_BATCH)
+        return replace(defaults, batch_size=batch_size, steps=_TIMES_THE_STEPS * defaults.steps)
 
     @property
     def fidelity(self) -> Fidelity:
