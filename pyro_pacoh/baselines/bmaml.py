@@ -20,7 +20,7 @@ from ..model.few_shot.point_mass import InnerLoop, PointMass
 from ..model.objectives import Fidelity, Objective
 from ..model.predictive import Adapted, Sampled
 from ..runtime.tracing import Sites
-from ..settings import check_choice, check_count
+from ..settings import check_choice, check_count, check_positive
 from ..tasks import Batch, Tasks
 from .wrapper import Wrapper, check_model, flat_site
 
@@ -43,6 +43,8 @@ class BMAML(Wrapper):
             to leaders, which take `descent` once more on the query. The chaser loss teaches
             little to what does not adapt, such as the noise.
         disjoint: keep the support out of the query. The chaser's leaders always see all points.
+        spread: how far apart the particles start, in units of the prior's spread, and how fast
+            they part. A few short steps cannot undo a wide start.
 
     >>> import pyro_pacoh as pacoh
     >>> tasks = pacoh.datasets.Sinusoid().tasks()
@@ -57,19 +59,22 @@ class BMAML(Wrapper):
     loss: str = "ensemble"
     disjoint: bool = True
     subsets: Subsets = field(default_factory=Subsets)
+    spread: float = 0.1
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_count("particles", self.particles)
+        check_positive("spread", self.spread)
         self.default_objective()
 
     def own_facts(self, base: Model, tasks: Tasks) -> dict[str, Any]:
         check_has_weights(base, tasks, "BMAML")
         noise = torch.randn(self.particles, base.hypotheses.size(), **base.data.like)
-        return {_SITE: (noise - noise.mean(0)) * base.hypotheses.descends}
+        return {_SITE: self.spread * (noise - noise.mean(0)) * base.hypotheses.descends}
 
     def hyper_prior(self) -> Sites:
-        return self.base.hyper_prior() | {_SITE: flat_site(_SITE, self.data.facts[_SITE])}
+        sites = self.base.hyper_prior()
+        return sites | {_SITE: flat_site(_SITE, self.data.facts[_SITE], self.spread)}
 
     def default_objective(self) -> Objective:
         disjoint = self.disjoint and self.loss != "chaser"

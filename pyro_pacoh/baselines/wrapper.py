@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import pyro
 import pyro.distributions as dist
-import torch
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
@@ -105,9 +104,9 @@ def check_model(model: Model, kind: type, user: str) -> None:
         raise ModelError(f"{user} belongs to baselines.{kind.__name__}(). Fit that model.")
 
 
-def flat_site(name: str, start: Tensor) -> Tensor:
-    """A hyper-parameter without a hyper-prior, whose search begins near `start`."""
-    return pyro.sample(name, dist.Normal(start, torch.ones_like(start)).to_event().mask(False))
+def flat_site(name: str, start: Tensor, pace: float = 1.0) -> Tensor:
+    """A hyper-parameter without a hyper-prior. A search leaves `start` at this `pace`."""
+    return pyro.sample(name, dist.Normal(start, pace).to_event().mask(False))
 
 
 class Flattened(Messenger):
