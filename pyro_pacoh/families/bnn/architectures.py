@@ -18,6 +18,7 @@ _ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "silu": nn.SiLU}
 
 # Each band of waves: its frequency, and how much of the prior's mean it may carry.
 _BANDS = ((1.0, 0.1), (4.0, 0.05))
+_LEAST_SIDE = 7
 
 
 class Scales(NamedTuple):
@@ -130,32 +131,38 @@ def _frequencies(inputs: int, count: int) -> Tensor:
 class ConvNet(Architecture):
     """The four-layer convolutional network of few-shot learning, for (channels, height, width).
 
-    A block is a 3 × 3 convolution, 2 × 2 max pooling and normalisation, with a ReLU between
-    blocks. Each image is normalised by itself, so no prediction depends on the other queries.
+    A block is a 3 × 3 convolution, max pooling and normalisation, with a ReLU between blocks. The
+    pooling is 2 × 2 while that leaves 7 pixels a side. The last block pools the whole image, so a
+    feature says that a pattern is there, and not where, which carries over better to new classes.
+    Each image is normalised by itself, so no prediction depends on the other queries.
 
     Args:
         channels: the width of each block.
     """
 
-    channels: tuple[int, ...] = (32, 64, 64, 64)
+    channels: tuple[int, ...] = (32, 64, 64, 128)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "channels", _widths("channels", self.channels))
 
     def build(self, shape: tuple[int, ...], trend: Trend) -> tuple[nn.Module, dict[str, Scales]]:
-        shrink = 2 ** len(self.channels)
-        if len(shape) != 3 or min(shape[1:]) < shrink:
+        if len(shape) != 3:
             raise ModelError(
-                f"ConvNet needs images of shape (channels, height, width), at least {shrink} "
-                f"pixels on a side, but a point has shape {shape}. Reshape x, or use fewer blocks."
+                "ConvNet needs images of shape (channels, height, width), but a point has shape "
+                f"{shape}. Reshape x, or use MLP()."
             )
-        network = nn.Sequential(OrderedDict(layout=_ChannelsLast()))
+        network, side = nn.Sequential(OrderedDict(layout=_ChannelsLast())), min(shape[1:])
         for i, (before, after) in enumerate(pairwise((shape[0], *self.channels)), 1):
-            activation = [nn.ReLU()] if i < len(self.channels) else [nn.Flatten()]
-            layers = nn.Conv2d(before, after, 3, padding=1), nn.MaxPool2d(2), nn.GroupNorm(1, after)
-            network.add_module(f"block{i}", nn.Sequential(*layers, *activation))
-        features = self.channels[-1] * (shape[1] // shrink) * (shape[2] // shrink)
-        head = nn.Linear(features, len(trend.intercept))
+            pooling: nn.Module = nn.Identity()
+            is_last = i == len(self.channels)
+            if is_last:
+                pooling = nn.AdaptiveMaxPool2d(1)
+            elif side // 2 >= _LEAST_SIDE:
+                pooling, side = nn.MaxPool2d(2), side // 2
+            layers = nn.Conv2d(before, after, 3, padding=1), pooling, nn.GroupNorm(1, after)
+            ending = nn.Flatten() if is_last else nn.ReLU()
+            network.add_module(f"block{i}", nn.Sequential(*layers, ending))
+        head = nn.Linear(self.channels[-1], len(trend.intercept))
         with torch.no_grad():
             head.weight.zero_()
             head.bias.copy_(trend.intercept)

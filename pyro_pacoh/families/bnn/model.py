@@ -194,7 +194,7 @@ class BNN(Model):
         weights = len(self.net.shared.start) + len(self.net.own.start)
         if self.data.schema.image_shape or weights > _LARGE_NETWORK:
             batch_size = max(2, round(_IMAGES_A_STEP / size))
-            return Defaults((MAP(), svgd, vi), 2000, 0.04, batch_size, jitter=0.01, priors=4)
+            return Defaults((MAP(), svgd, vi), 800, 0.04, batch_size, jitter=0.01, priors=4)
         batch_size = max(2, round(_POINTS_A_STEP / size))
         return Defaults((svgd, vi), 500, 0.08, batch_size, jitter=0.3, priors=8)
 
