@@ -1,0 +1,44 @@
+"""The papers' results: run what is missing, then write the tables and figures of docs/papers.md.
+
+python -m benchmarks.papers                     # everything; stop it and start it again at will
+python -m benchmarks.papers essay --jobs 2
+"""
+
+import argparse
+import multiprocessing
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+
+import pyro_pacoh as pacoh
+from benchmarks.papers import comparison, essay, number_of_tasks, page
+
+STUDIES = {"comparison": comparison, "essay": essay, "tasks": number_of_tasks}
+
+
+def work(job):
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore", pacoh.PacohWarning)  # the papers' estimators starve, and say so
+    job()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("studies", nargs="*", help=f"some of: {' '.join(STUDIES)}")
+    parser.add_argument("--jobs", type=int, default=1, help="processes, of one thread each")
+    options = parser.parse_args()
+    if unknown := set(options.studies) - set(STUDIES):
+        parser.error(f"there is no study {min(unknown)!r}")
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        for name in options.studies or STUDIES:
+            try:
+                list(pool.map(work, STUDIES[name].jobs()))
+            except pacoh.InputError as error:
+                print(f"{name} is skipped: {error}")
+            else:
+                page.write(STUDIES[name].results())
+
+
+if __name__ == "__main__":
+    main()
