@@ -6,21 +6,13 @@ python -m benchmarks.papers essay --jobs 2
 
 import argparse
 import multiprocessing
-import warnings
 from concurrent.futures import ProcessPoolExecutor
-
-import torch
 
 import pyro_pacoh as pacoh
 from benchmarks.papers import comparison, essay, number_of_tasks, page
+from benchmarks.papers.runs import work
 
 STUDIES = {"comparison": comparison, "essay": essay, "tasks": number_of_tasks}
-
-
-def work(job):
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore", pacoh.PacohWarning)  # the papers' estimators starve, and say so
-    job()
 
 
 def main():

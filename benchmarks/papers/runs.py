@@ -3,13 +3,23 @@
 import json
 import re
 import time
+import warnings
 from functools import wraps
 from pathlib import Path
+
+import torch
 
 import pyro_pacoh as pacoh
 
 SEEDS = range(3)
 FOLDER = Path(__file__).parents[2] / "build" / "papers"
+
+
+def work(job):
+    """Run a job in a worker process."""
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore", pacoh.PacohWarning)  # the papers' estimators starve, and say so
+    job()
 
 
 def kept(function):
