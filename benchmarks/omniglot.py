@@ -42,6 +42,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--one-task", action="store_true")
     parser.add_argument("--steps", type=int)
+    parser.add_argument("--chains", type=int, default=1)
     parser.add_argument("--channels", type=int, nargs="+", default=pacoh.ConvNet().channels)
     parser.add_argument("--episodes", type=int, default=300)
     parser.add_argument("--powers", type=float, nargs="+", default=[50.0], help="of HeadMode")
@@ -61,7 +62,9 @@ def main():
             tasks = pacoh.few_shot_tasks(**train, ways=WAYS, shots=4, count=20_000)
             steps = arguments.steps
         model, start = pacoh.BNN(pacoh.ConvNet(tuple(arguments.channels))), time.process_time()
-        posterior = pacoh.fit(model, tasks, steps=steps, seed=0, progress=False)
+        posterior = pacoh.fit(
+            model, tasks, steps=steps, chains=arguments.chains, seed=0, progress=False
+        )
         print(f"fit: {time.process_time() - start:.0f} CPU seconds", flush=True)
     if arguments.save:
         posterior.save(arguments.save)
