@@ -46,6 +46,7 @@ def main():
     parser.add_argument("--channels", type=int, nargs="+", default=pacoh.ConvNet().channels)
     parser.add_argument("--episodes", type=int, default=300)
     parser.add_argument("--powers", type=float, nargs="+", default=[50.0], help="of HeadMode")
+    parser.add_argument("--mode-only", action="store_true", help="skip the full posterior")
     parser.add_argument("--validation", action="store_true", help="score 5 background alphabets")
     parser.add_argument("--save", help="a file for the prior")
     parser.add_argument("--load", help="score this prior, in place of a fit")
@@ -73,7 +74,8 @@ def main():
         episodes = pacoh.few_shot_episodes(
             **test, ways=WAYS, shots=shots, queries=QUERIES, count=arguments.episodes
         )
-        for method in (*map(pacoh.HeadMode, arguments.powers), pacoh.LastLayer()):
+        full = () if arguments.mode_only else (pacoh.LastLayer(),)
+        for method in (*map(pacoh.HeadMode, arguments.powers), *full):
             scores = posterior.evaluate(episodes, method=method)
             print(
                 f"{shots} shots, {method}: accuracy {scores.accuracy:.3f} ± "
