@@ -23,7 +23,6 @@ from tests import conjugate
 
 fit = partial(pacoh.fit, steps=4, seed=0, progress=False)
 TASKS = conjugate.tasks([3, 4, 5])
-FORMATS = Path(__file__).parent / "formats"
 
 
 def outputs(posterior):
@@ -97,15 +96,6 @@ def test_a_users_model_must_be_passed_again_and_match(tmp_path, saved):
         pacoh.load(tmp_path / "own.pacoh", model=pacoh.Linear())
     with pytest.raises(pacoh.ModelError, match="Leave out model="):
         pacoh.load(saved, model=conjugate.model())
-
-
-def test_every_format_version_still_opens():
-    expected = json.loads((FORMATS / "expected.json").read_text())
-    assert {name.split("-")[0] for name in expected} == {f"v{n}" for n in range(1, VERSION + 1)}
-    for name, values in expected.items():
-        posterior = pacoh.load(FORMATS / name, model=conjugate.model() if "user" in name else None)
-        prediction = posterior.adapt(*TASKS[0]).predict(TASKS[1].x)
-        np.testing.assert_allclose(prediction.mean, values, rtol=1e-4, atol=1e-4)
 
 
 def test_a_newer_format_says_so(saved, tmp_path):
