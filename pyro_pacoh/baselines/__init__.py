@@ -1,10 +1,9 @@
 """Other meta-learners, to compare with. Each is a model for the one `fit`."""
 
 from .bmaml import BMAML
-from .fpacoh import FPACOH
 from .mlap import MLAP
 from .mll import MLL
 from .neural_process import NeuralProcess
 from .vanilla import vanilla_bnn, vanilla_gp
 
-__all__ = ["BMAML", "FPACOH", "MLAP", "MLL", "NeuralProcess", "vanilla_bnn", "vanilla_gp"]
+__all__ = ["BMAML", "MLAP", "MLL", "NeuralProcess", "vanilla_bnn", "vanilla_gp"]

@@ -38,8 +38,8 @@ def vanilla_bnn(scale: float = 1.0, noise: float = 0.2, network: Any = None) -> 
 
     >>> import pyro_pacoh as pacoh
     >>> posterior = pacoh.fit(vanilla_bnn(), pacoh.datasets.Sinusoid().tasks(), progress=False)
-    >>> posterior.phis["loc"].abs().max().item()
-    0.0
+    >>> posterior.adapt([0.0], [5.0]).predict([1.0, 2.0]).mean.shape
+    (2,)
     """
     if network is None:
         network = MLP((32,) * 4, waves=0, activation="relu", skip=False)

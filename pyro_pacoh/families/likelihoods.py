@@ -1,11 +1,8 @@
 """How targets scatter about a function's value f: noise, heavy tails, counts and classes.
 
-A likelihood knows nothing of where f comes from. Its hyper-parameters are scalars, which reach it
-by name in `values`, each broadcastable against f.
-
->>> fn = Poisson().distribution({}, torch.tensor(0.0))
->>> fn.mean
-tensor(1.)
+>>> import pyro_pacoh as pacoh
+>>> counts = pacoh.Linear(Poisson())
+>>> robust = pacoh.GP(likelihood=StudentT(warp=Skew()))
 """
 
 from abc import ABC, abstractmethod
@@ -48,7 +45,11 @@ class Hypothesis(NamedTuple):
 
 
 class Likelihood(Settings, ABC):
-    """The distribution of one target given f. Calling it is the `likelihood` of a Pyro model."""
+    """The distribution of one target given f. Calling it is the `likelihood` of a Pyro model.
+
+    It knows nothing of where f comes from. Its hyper-parameters are scalars, which reach it by name
+    in `values`, each broadcastable against f.
+    """
 
     warp: Warp | None = None
     takes_classes: ClassVar[bool] = False
@@ -107,7 +108,7 @@ class Likelihood(Settings, ABC):
     def _refuse(self, tasks: Tasks, wrong: Tensor, wanted: str) -> None:
         if wrong.any():
             place = tuple(np.argwhere(wrong.numpy())[0])
-            label = tasks[int(np.searchsorted(tasks.offsets, place[0], side="right")) - 1].label
+            label = tasks.label_of_point(place[0])
             column = tasks.schema.y_columns[place[1] if len(place) > 1 else 0]
             raise InputError(
                 f"Task {label!r}, row {tasks.rows[place[0]]}, has {tasks.y[place]:g} in column "

@@ -20,7 +20,10 @@ class Summary(pd.DataFrame):
     """A DataFrame that prints, below itself, why a column or a row is missing."""
 
     def __repr__(self) -> str:
-        return "\n".join([super().__repr__(), *self.attrs.get("notes", ())])
+        return "\n".join([self._text(), *self.attrs.get("notes", ())])
+
+    def _text(self) -> str:
+        return super().__repr__()
 
     def _repr_html_(self) -> None:
         return None

@@ -151,7 +151,6 @@ def test_what_cannot_work_is_refused(model, options, message):
         (lambda: PACMAML(SGLD()), "Optimised"),
         (lambda: PACMAML(alpha=0), "alpha"),
         (lambda: pacoh.ImplicitMAML(Descent()), "proximal"),
-        (lambda: pacoh.Reptile(disjoint=True), "no query"),
         (lambda: SGLD(temperature=-1), "temperature"),
     ],
 )

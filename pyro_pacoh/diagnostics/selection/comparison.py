@@ -10,6 +10,7 @@ import pandas as pd
 from ...errors import FitError, InputError
 from ...model.base import Model
 from ...posterior.hyper import HyperPosterior
+from ...posterior.summary import Summary
 from ...runtime.isolation import chosen_seed
 from ...runtime.jobs import run_jobs
 from ...settings import check_level
@@ -27,15 +28,11 @@ _RANKING = {"log_density": True, "accuracy": True, "rmse": False}
 _ALSO_SHOWN = {"pooled_coverage": "coverage", "pooled_calibration_error": "calibration_error"}
 
 
-class Table(pd.DataFrame):
-    """A DataFrame that prints all of its columns, and its notes below them."""
+class Table(Summary):
+    """A `Summary` that prints all of its columns."""
 
-    def __repr__(self) -> str:
-        text = self.to_string(float_format="{:.4g}".format, na_rep="–", index_names=False)
-        return "\n".join([text, *self.attrs.get("notes", ())])
-
-    def _repr_html_(self) -> None:
-        return None
+    def _text(self) -> str:
+        return self.to_string(float_format="{:.4g}".format, na_rep="–", index_names=False)
 
 
 def compare(

@@ -26,9 +26,6 @@ class TextEncoder:
         tokenizer: a loaded tokenizer, needed only with a loaded model.
         frozen: how many layers, from the bottom, are frozen; by default all. The others adapt.
         max_tokens: longer texts are cut.
-
-    Attributes:
-        upper: the layers above the frozen ones, with the pooling.
     """
 
     def __init__(

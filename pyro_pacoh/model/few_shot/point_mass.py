@@ -212,14 +212,13 @@ class Reptile(PointMass):
 
     descent: Descent = field(default_factory=lambda: Descent(learning_rate=10.0))
     subsets: Subsets | None = None
+    disjoint: bool = field(default=False, init=False, repr=False)
 
     name = "reptile"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_count("Reptile's steps", self.descent.steps)
-        if self.disjoint:
-            raise InputError("Reptile has no query points. Leave out disjoint=, or use FOMAML.")
 
     def _minus_loss(self, inner: InnerLoop) -> Tensor:
         if self.descent.proximal:
@@ -237,12 +236,13 @@ class Pretraining(PointMass):
         descent: the fine-tuning.
     """
 
-    subsets: Subsets | None = None
+    subsets: Subsets | None = field(default=None, init=False, repr=False)
+    disjoint: bool = field(default=False, init=False, repr=False)
 
     name = "pretraining"
 
     def complete(self, model: "Model", tasks: Tasks, context_size: int | None) -> Self:
-        if context_size is not None or self.subsets is not None or self.disjoint:
+        if context_size is not None:
             raise InputError(
                 "Pretraining does not adapt to its training tasks, so it takes no subsets. Leave "
                 'out context_size, or choose "maml".'
