@@ -18,7 +18,7 @@ from ..settings import check_level
 from ..tasks import Episodes, Tasks
 
 if TYPE_CHECKING:
-    from ..posterior.hyper import HyperPosterior
+    from ..posterior.hyper import AdaptationLike, HyperPosterior
 
 LEVELS = np.linspace(0.05, 0.95, 20)
 _CONFIDENCE_BINS = 20
@@ -101,7 +101,7 @@ def as_episodes(
 def predictions(
     posterior: "HyperPosterior",
     episodes: Episodes,
-    adaptation: Adaptation | None = None,
+    adaptation: "AdaptationLike" = None,
     seed: int | None = 0,
     progress: bool = False,
 ) -> Iterator[tuple[Prediction, Tasks]]:

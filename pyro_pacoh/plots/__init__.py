@@ -6,6 +6,7 @@ the picture has several panels. Such a picture divides one given `ax` among its 
 
 from .data import tasks
 from .learned import history, hyper_posterior, prior
+from .pictures import images
 from .predictions import prediction, shrinkage, task_posteriors
 from .scores import calibration, learning_curve
 
@@ -13,6 +14,7 @@ __all__ = [
     "calibration",
     "history",
     "hyper_posterior",
+    "images",
     "learning_curve",
     "prediction",
     "prior",

@@ -8,7 +8,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from ..diagnostics.metrics import as_episodes, predictions, ranks, task_means
 from ..errors import InputError, ModelError
-from ..posterior.hyper import HyperPosterior
+from ..posterior.hyper import AdaptationLike, HyperPosterior
 from ..posterior.prediction import Prediction
 from ..settings import check_choice
 from ..tasks import Episodes, Tasks
@@ -31,15 +31,17 @@ def calibration(
     *,
     context_size: float | None = None,
     by: str = "random",
+    method: AdaptationLike = None,
     seed: int | None = 0,
     ax: Place = None,
 ) -> Axes:
     """Coverage against the level of an interval or, for classes, accuracy against confidence.
 
     A curve below the diagonal is overconfident. The errors allow for points sharing a task.
+    `method` is that of `adapt`.
     """
     episodes, stream = as_episodes(held_out, context_size, by, seed), np.random.default_rng(seed)
-    parts = list(predictions(posterior, episodes, seed=seed))
+    parts = list(predictions(posterior, episodes, method, seed))
     kind, name = parts[0][0].kind, text(", ".join(posterior.model.data.schema.y_columns))
     if kind == "point":
         raise ModelError("A point predictor has no intervals to check. Use plots.learning_curve.")
@@ -95,12 +97,14 @@ def learning_curve(
     sizes: Sequence[int] | None = None,
     score: str | None = None,
     by: str = "random",
+    method: AdaptationLike = None,
     seed: int | None = 0,
     ax: Place = None,
 ) -> Axes:
     """A score, by default the RMSE or the accuracy, against the number of context points.
 
     Every size is scored on the same tasks and query points; the bars are standard errors.
+    `method` is that of `adapt`.
     """
     named = posteriors if isinstance(posteriors, Mapping) else {"learned prior": posteriors}
     if isinstance(held_out, Tasks):
@@ -115,7 +119,10 @@ def learning_curve(
         raise InputError(f"No task has more than {max(counts)} points. Choose smaller sizes.")
     contexts = [context[usable].split_points(count, by, seed).context for count in counts]
     results = {
-        name: [posterior.evaluate(Episodes(each, query[usable]), seed=seed) for each in contexts]
+        name: [
+            posterior.evaluate(Episodes(each, query[usable]), method=method, seed=seed)
+            for each in contexts
+        ]
         for name, posterior in named.items()
     }
     shared = [each for each in _SCORE_LABELS if all(each in r[0] for r in results.values())]

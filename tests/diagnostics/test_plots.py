@@ -51,6 +51,14 @@ def test_calibration_follows_the_diagonal_only_for_the_true_noise(by_svgd):
     assert np.abs(covered - expected).max() < 0.04
 
 
+def test_the_plots_of_scores_adapt_as_they_are_asked_to(by_svgd, tasks):
+    point = pacoh.Descent(steps=0)
+    with pytest.raises(pacoh.ModelError, match="point predictor"):
+        plots.calibration(by_svgd, tasks, method=point)
+    unadapted = plots.learning_curve(by_svgd, tasks, sizes=[0, 2], method=point).lines[0]
+    assert unadapted.get_ydata()[0] == pytest.approx(unadapted.get_ydata()[1])
+
+
 def test_a_learning_curve_ends_at_the_score_of_the_whole_context(by_svgd):
     episodes = conjugate.tasks([12] * 30, seed=1).split_points(6)
     sizes, errors = plots.learning_curve(by_svgd, episodes).get_lines()[0].get_data()
@@ -103,7 +111,22 @@ def test_panels_divide_one_axes_or_fill_several(named):
         plots.hyper_posterior(named, ["center"], ax=[right])
 
 
+def test_images_stand_in_the_row_of_their_predicted_class():
+    dark, light = np.zeros((1, 16, 16)), np.ones((1, 16, 16))
+    dark[0, 8, 8] = 1.0
+    x, y = np.stack([dark, light] * 3), ["dark", "light"] * 3
+    tasks = pacoh.Tasks.from_arrays([(x, y)] * 2)
+    posterior = pacoh.fit(pacoh.BNN(pacoh.ConvNet((8, 8))), tasks, steps=20, seed=0, progress=False)
+    axes = plots.images(posterior.adapt(x[:2], y[:2]), x[:3], ["dark", "light", "light"])
+    shown = [(each.get_extent()[3], each.get_array().mean().round()) for each in axes.images]
+    assert shown == [(0, 0), (0, 0), (0, 0), (1, 1), (1, 1)]
+    assert sum(note.get_text().startswith("×") for note in axes.texts) == 1
+    assert [label.get_text() for label in axes.get_yticklabels()] == ["dark", "light"]
+
+
 def test_mistakes_are_named(named):
+    with pytest.raises(pacoh.InputError, match="needs classes of grey or RGB images"):
+        plots.images(named.adapt_many(named.tasks)[0], named.tasks[0].x)
     with pytest.raises(pacoh.InputError, match="no column 'dosis'"):
         plots.tasks(named.tasks, x="dosis")
     with pytest.raises(pacoh.InputError, match="Pass the tasks"):
