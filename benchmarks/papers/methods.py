@@ -57,7 +57,10 @@ def methods(problem, train):
             f"{steps} steps": {"model": baselines.NeuralProcess(latent=4), "steps": steps}
             for steps in (500, 1500)
         },
-        "F-PACOH": _only(model=pacoh.FPACOH(), method="map"),
+        "F-PACOH": {
+            f"strength {strength}": {"model": pacoh.FPACOH(strength=strength), "method": "map"}
+            for strength in (0.1, 1.0)
+        },
         "PACMAML-GP": _only(model=GP(), objective="pacmaml", method="map"),
         "PACOH-GP-MAP": _only(model=GP(), method="map"),
         "PACOH-GP-VI": _only(model=GP(), method="vi"),
@@ -101,7 +104,7 @@ def _recovery(train, hours):
     """A coma score wanders from its last value back to the top of its scale."""
     scaling = pacoh.Scaling.learn(train)
     decay = kernels.Matern(0.5, lengthscale=hours / scaling.x_scale.item(), amplitude=1.0, spread=0)
-    exact = likelihoods.Gaussian(noise=0.01, spread=0)
+    exact = likelihoods.Gaussian(noise=1e-4, spread=0)
     return {
         "model": GP(means.Zero(), decay * kernels.Constant(3.0), exact, log_noise=None),
         "scaling": replace(scaling, y_shift=torch.tensor(15.0, dtype=torch.float64)),
