@@ -36,6 +36,13 @@ def run(problem, method, setting, seed):
     return result
 
 
+def seeds(problem, method):
+    """Real data are the same for each seed, which then moves only a fit's start and batches."""
+    if problem in problems.SYNTHETIC:
+        return SEEDS
+    return SEEDS[:1] if method == "vanilla BNN" else SEEDS[:2]
+
+
 def tuning_seeds(problem, method):
     """A synthetic seed also draws the training tasks, so the closest choice looks at them all."""
     return SEEDS if method == BEST and problem in problems.SYNTHETIC else SEEDS[:1]
@@ -49,7 +56,7 @@ def tuned(problem, method):
         return np.mean([each.get("validation", 0) for each in runs])
 
     setting = min(candidates(problem, method), key=error)
-    return setting, [run(problem, method, setting, seed) for seed in SEEDS]
+    return setting, [run(problem, method, setting, seed) for seed in seeds(problem, method)]
 
 
 def last_value(problem):
@@ -65,8 +72,8 @@ def last_value(problem):
 
 
 def oracle(problem):
-    seeds = SEEDS if problem in problems.SYNTHETIC else ()
-    return [{"rmse": data(problem, seed)[0].oracle} for seed in seeds]
+    known = problem in problems.SYNTHETIC
+    return [{"rmse": data(problem, seed)[0].oracle} for seed in SEEDS if known]
 
 
 def names():

@@ -8,9 +8,10 @@ from matplotlib.figure import Figure
 
 import pyro_pacoh as pacoh
 from benchmarks.papers import page, published
-from benchmarks.papers.runs import SEEDS, kept, scored, timed_fit
+from benchmarks.papers.runs import kept, scored, timed_fit
 from pyro_pacoh import baselines
 
+SEEDS = range(2)
 NEW_TASKS = 20  # as in the essay
 
 EXPERIMENTS = {
@@ -40,7 +41,6 @@ class Setting(NamedTuple):
     points: int = 20
 
 
-SWEEP_SEEDS = SEEDS[:2]
 SWEEPS = {
     "particles": ("K, particles of the hyper-posterior", (1, 3, 10)),
     "scale": ("scale of the hyper-prior", (0.12, 0.35, 1.0, 3.0)),
@@ -80,14 +80,14 @@ def sweep(setting, seed):
 
 def swept(field, values):
     settings = {value: Setting(**{field: value}) for value in values}
-    return {value: [sweep(each, seed) for seed in SWEEP_SEEDS] for value, each in settings.items()}
+    return {value: [sweep(each, seed) for seed in SEEDS] for value, each in settings.items()}
 
 
 def jobs():
     values = {field: each for field, (_, each) in SWEEPS.items()} | {"network": published.NETWORKS}
     settings = dict.fromkeys(Setting(**{field: v}) for field in values for v in values[field])
     return [
-        *(partial(sweep, setting, seed) for setting in settings for seed in SWEEP_SEEDS),
+        *(partial(sweep, setting, seed) for setting in settings for seed in SEEDS),
         *(
             partial(experiment, name, learner, seed)
             for name in EXPERIMENTS
@@ -123,7 +123,7 @@ def _pair(runs):
 def _draw_sweeps():
     scores = {"rmse": "RMSE", "calibration_error": "calibration error"}
     curves = {label: swept(field, values) for field, (label, values) in SWEEPS.items()}
-    central = [sweep(Setting(), seed) for seed in SWEEP_SEEDS]
+    central = [sweep(Setting(), seed) for seed in SEEDS]
     curves["L, particles of a task's posterior"] = {
         count: [{score: run[f"{score}, L = {count}"] for score in scores} for run in central]
         for count in TASK_PARTICLES

@@ -25,9 +25,7 @@ def methods(problem, train):
     }
     return {
         "vanilla GP": _only(model=baselines.vanilla_gp()),
-        "vanilla BNN": {
-            f"noise {noise}": {"model": baselines.vanilla_bnn(noise=noise)} for noise in (0.1, 0.3)
-        },
+        "vanilla BNN": {"noise 0.1": {"model": baselines.vanilla_bnn(noise=0.1)}},
         "MLL-GP": {
             f"{steps} steps": {"model": baselines.MLL(), "steps": steps}
             for steps in (200, 500, 1500)
