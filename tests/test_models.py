@@ -39,8 +39,8 @@ CLAIMS = {
     "noisy_sinusoids": ({"steps": 100, "test_tasks": 10}, ["rmse", "PACOH-GP", "vanilla BNN"]),
     "omniglot": ({"steps": 40, "test_tasks": 20}, ["accuracy", "nearest mean", "PACOH-NN"]),
     "physionet": (
-        {"variables": ["HCT"], "steps": 60},
-        ["rmse", "HCT, this model", "HCT, repeat the last value"],
+        {"steps": 60},
+        ["rmse", "GCS, this model", 1.3, "HCT, this model", "HCT, repeat the last value"],
     ),
     "radon": (FOLDS, ["rmse", "this model", "without uranium"]),
     "seizure_counts": (FOLDS, ["log_density", "no meta-learning", "this model"]),

@@ -21,11 +21,8 @@ def run(steps=500, test_tasks=100):
         "untrained features": pacoh.fit(model, tasks, stop_after=1, **options),
         "ANIL": pacoh.fit(model, tasks, **options),
     }
-
-    table = pd.DataFrame({name: dict(fit.evaluate(episodes)) for name, fit in fits.items()}).T
-    table["accuracy"].plot.barh(xlim=(0, 1), xlabel="accuracy", figsize=(6.4, 1.8))
-    plt.tight_layout()
-    return table
+    pacoh.plots.learning_curve(fits, episodes, sizes=[5, 10, 25])
+    return pd.DataFrame({name: dict(fit.evaluate(episodes)) for name, fit in fits.items()}).T
 
 
 if __name__ == "__main__":

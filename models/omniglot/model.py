@@ -25,12 +25,12 @@ def run(steps=400, test_tasks=100):
     )
     posterior = pacoh.fit(pacoh.BNN(), tasks, steps=steps, seed=0)
 
+    mode = pacoh.HeadMode(power=50)  # the full posterior is right as often, but too modest
+    pacoh.plots.calibration(posterior, episodes, method=mode)
+
     plain = np.mean([nearest_mean(*pair) for pair in zip(*episodes, strict=True)])
-    scores = {"PACOH-NN": dict(posterior.evaluate(episodes)), "nearest mean": {"accuracy": plain}}
-    table = pd.DataFrame(scores).T
-    table["accuracy"].plot.barh(xlim=(0, 1), xlabel="accuracy", figsize=(6.4, 1.8))
-    plt.tight_layout()
-    return table
+    scores = dict(posterior.evaluate(episodes, method=mode))
+    return pd.DataFrame({"PACOH-NN": scores, "nearest mean": {"accuracy": plain}}).T
 
 
 if __name__ == "__main__":
