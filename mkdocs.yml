@@ -64,6 +64,7 @@ nav:
   - Reference:
       - API: api.md
       - docs/compatibility.md
+      - docs/papers.md
       - docs/benchmarks.md
       - docs/limits.md
       - docs/file-format.md
