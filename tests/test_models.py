@@ -24,10 +24,13 @@ CLAIMS = {
     "berkeley_sensors": ({"steps": 30}, ["rmse", "PACOH-NN", "repeat the last value"]),
     "cauchy": (WAVES, ["rmse", "oracle", "PACOH-GP", "vanilla GP"]),
     "drug_concentration": (FOLDS, ["log_density", "Linear()", "this model"]),
-    "few_shot_images": ({"steps": 40, "test_tasks": 20}, ["accuracy", 0.25, "ANIL"]),
+    "few_shot_images": (
+        {"steps": 80, "test_tasks": 40},
+        ["accuracy", "untrained features", "ANIL"],
+    ),
     "few_shot_text": (
         {"steps": 5, "rows": 60, "samples": 2, "targets": ["airline"]},
-        ["airline", 0.4, "PACMAML"],
+        ["airline", 0.4, "PACMAML"],  # above chance; the card claims no gain from meta-learning
     ),
     "flow_prior": ({"steps": 200, "test_tasks": 60}, ["log_density", "Linear()", "flow"]),
     "growth_curves": (FOLDS, ["log_density", "all tasks pooled", "this model"]),
@@ -45,7 +48,7 @@ CLAIMS = {
     "radon": (FOLDS, ["rmse", "this model", "without uranium"]),
     "seizure_counts": (FOLDS, ["log_density", "no meta-learning", "this model"]),
     "shifted_sinusoids": (WAVES, ["rmse", "PACOH-GP on sin", "vanilla GP on sin"]),
-    "sinc": (WAVES, ["rmse", "PACOH-GP", 0.36]),  # the essay's figure
+    "sinc": (WAVES, ["rmse", "PACOH-GP", 0.36]),  # the essay's figure; the card claims little gain
     "sleep_study": (FOLDS, ["log_density", "all tasks pooled", "this model"]),
 }
 EXTRAS = {"few_shot_text": "transformers"} | dict.fromkeys(

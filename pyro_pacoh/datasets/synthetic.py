@@ -1,4 +1,4 @@
-"""The synthetic environments of Rothfuss et al. (2023) and of Floege's essay (2023)."""
+"""The synthetic environments of Rothfuss et al. (2023) and of Flöge's essay (2023)."""
 
 from dataclasses import dataclass
 

@@ -30,11 +30,14 @@ def images(
             "This picture needs classes of grey or RGB images, (1 or 3, height, width). For a "
             "table, use plots.prediction."
         )
+    if not len(x):
+        raise InputError("x holds no images. Pass those that are to be classified.")
     probabilities = adapted.predict(x).probabilities
     chosen, confidence = probabilities.argmax(-1), probabilities.max(-1)
     truth = chosen if y is None else schema.task(x, y).y.numpy()
     known, new = context.x.numpy(), np.asarray(x, dtype=float)
-    low, span = min(known.min(initial=np.inf), new.min()), np.ptp(np.concatenate([known, new]))
+    both = np.concatenate([known, new])
+    low, span = both.min(), np.ptp(both)
     (axes,) = panels(ax)
 
     def show(image: np.ndarray, column: float, row: int, edge: str = GREY) -> None:

@@ -269,3 +269,19 @@ def test_f_pacoh_stays_uncertain_away_from_the_data_where_mll_does_not():
 def test_bad_settings_are_refused(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+def test_bmaml_classifies_from_one_example_of_each_class():
+    rng = np.random.default_rng(0)
+    labels = np.arange(20).repeat(6)
+    x = rng.normal(size=(20, 16))[labels] + 0.1 * rng.normal(size=(120, 16))
+    tasks = pacoh.few_shot_tasks(x, labels, ways=5, shots=2, count=20)
+    episodes = pacoh.few_shot_episodes(x, labels, ways=5, shots=1, queries=3, count=20, seed=1)
+    close, apart = (
+        fit(baselines.BMAML(pacoh.BNN(SMALL.network), 3, **options), tasks, context_size=5)
+        .evaluate(episodes)
+        .accuracy
+        for options in ({}, {"spread": 3.0})
+    )
+    assert apart + 0.2 < close
+    assert close > 0.8

@@ -127,3 +127,13 @@ def test_a_network_that_cannot_work_is_refused(options, message):
 def test_bad_settings_are_refused(options):
     with pytest.raises(InputError, match=next(iter(options))):
         BNN(**options)
+
+
+def test_the_convolutional_network_sees_a_mark_alike_anywhere_and_misses_no_corner():
+    images = torch.zeros(4, 1, 56, 56)
+    images[1, 0, 24, 24] = images[2, 0, 32, 24] = images[3, 0, 55, 55] = 1.0
+    tasks = pacoh.Tasks.from_arrays([(images, ["a", "b"] * 2)])
+    network = BNN(pacoh.ConvNet((4, 4, 16))).bind(tasks).net
+    blank, mark, moved, corner = network.features(network.shared.start, images)
+    torch.testing.assert_close(mark, moved, atol=1e-4, rtol=0)
+    assert min((mark - blank).norm(), (corner - blank).norm()) > 0.01

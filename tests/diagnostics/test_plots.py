@@ -122,6 +122,8 @@ def test_images_stand_in_the_row_of_their_predicted_class():
     assert shown == [(0, 0), (0, 0), (0, 0), (1, 1), (1, 1)]
     assert sum(note.get_text().startswith("×") for note in axes.texts) == 1
     assert [label.get_text() for label in axes.get_yticklabels()] == ["dark", "light"]
+    with pytest.raises(pacoh.InputError, match="holds no images"):
+        plots.images(posterior.adapt(x[:2], y[:2]), x[:0])
 
 
 def test_mistakes_are_named(named):

@@ -157,3 +157,11 @@ def test_what_cannot_work_is_refused(model, options, message):
 def test_bad_settings_are_refused(make, message):
     with pytest.raises(pacoh.InputError, match=message):
         make()
+
+
+def test_pacmaml_in_closed_form_takes_more_steps_than_pacoh():
+    plain, subsets = (
+        pacoh.fit(pacoh.Linear(), RAGGED, objective=name, stop_after=1, progress=False)
+        for name in ("pacoh", "pacmaml")
+    )
+    assert subsets.schedule.steps == 3 * plain.schedule.steps
