@@ -1,4 +1,4 @@
-"""Accuracy and time of a ready model at its defaults. docs/benchmarks.md has the results.
+"""Accuracy and time of a ready model at its defaults. docs/benchmarks.md has the tables'.
 
 python -m benchmarks.accuracy                      # every problem
 python -m benchmarks.accuracy Cauchy --method vi

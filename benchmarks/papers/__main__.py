@@ -8,7 +8,6 @@ import argparse
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
-import pyro_pacoh as pacoh
 from benchmarks.papers import comparison, essay, number_of_tasks, page
 from benchmarks.papers.runs import work
 
@@ -24,12 +23,8 @@ def main():
         parser.error(f"there is no study {min(unknown)!r}")
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
         for name in options.studies or STUDIES:
-            try:
-                list(pool.map(work, STUDIES[name].jobs()))
-            except pacoh.InputError as error:
-                print(f"{name} is skipped: {error}")
-            else:
-                page.write(STUDIES[name].results())
+            list(pool.map(work, STUDIES[name].jobs()))
+            page.write(STUDIES[name].results())
 
 
 if __name__ == "__main__":

@@ -8,9 +8,11 @@ from benchmarks import problems
 from benchmarks.papers import page, published
 from benchmarks.papers.methods import BEST, PROBLEMS, methods
 from benchmarks.papers.runs import SEEDS, kept, scored, timed_fit
+from pyro_pacoh import InputError
 
 LAST = "repeat the last value"
 TARGETS = {"Cauchy": 0.188, "Sinusoid": 0.2, "GCS": 1.3, "HCT": 2.27, "Berkeley": 0.043}
+DIGITS = dict.fromkeys(PROBLEMS, 3) | {"Berkeley": 4}
 
 
 @cache
@@ -80,15 +82,29 @@ def names():
     return list(methods("Cauchy", data("Cauchy", 0)[0].train))
 
 
+@cache
+def available():
+    """The problems whose data are at hand."""
+    found = []
+    for problem in PROBLEMS:
+        try:
+            data(problem, 0)
+        except InputError as error:
+            print(f"{problem} is left out: {error}")
+        else:
+            found.append(problem)
+    return found
+
+
 def jobs():
-    return [partial(tuned, problem, method) for problem in PROBLEMS for method in names()]
+    return [partial(tuned, problem, method) for problem in available() for method in names()]
 
 
 def results():
-    found = {name: {problem: tuned(problem, name) for problem in PROBLEMS} for name in names()}
+    found = {name: {problem: tuned(problem, name) for problem in available()} for name in names()}
     runs = {name: {problem: row[problem][1] for problem in row} for name, row in found.items()}
     plain = {
-        name: {problem: function(problem) for problem in PROBLEMS}
+        name: {problem: function(problem) for problem in available()}
         for name, function in ((LAST, last_value), ("oracle", oracle))
     }
     settings = [
@@ -98,45 +114,40 @@ def results():
     ]
     return {
         "best": _best(found[BEST]),
-        "rmse": _scores(runs | plain, "rmse", 0, _digits),
-        "calibration": _scores(runs, "calibration_error", 1, lambda problem: 3),
-        "coverage": _scores(runs, "pooled_coverage", None, lambda problem: 2, error=False),
-        "seconds": _scores(runs, "seconds", None, lambda problem: 0, error=False),
-        "settings": page.table(["", *PROBLEMS], settings),
+        "rmse": _scores(runs | plain, "rmse", error=True),
+        "calibration": _scores(runs, "calibration_error", 3),
+        "coverage": _scores(runs, "pooled_coverage", 2),
+        "seconds": _scores(runs, "seconds", 0),
+        "settings": page.table(["", *available()], settings),
     }
 
 
-def _digits(problem):
-    return {"GCS": 2, "HCT": 2, "Berkeley": 4}.get(problem, 3)
+def _scores(runs, score, digits=None, error=False):
+    """A row for each method that has the score, with any published figure in brackets."""
 
+    def cell(name, problem):
+        ours = page.cell(runs[name][problem], score, DIGITS[problem] if error else digits, error)
+        theirs = published.figure(name, problem, score)
+        return f"{ours} *({theirs})*" if theirs else ours
 
-def _scores(runs, score, place, digits, error=True):
-    """A row for each method. `place` is that of the score among the published ones."""
-    rows = []
-    for name, row in runs.items():
-        cells = [page.cell(row[problem], score, digits(problem), error) for problem in PROBLEMS]
-        for column, theirs in enumerate(published.COMPARISON.get(name, ())):
-            if place is not None and place < len(theirs):
-                cells[column] += f" *({theirs[place]})*"
-        if any(cells):
-            rows.append([name, *cells])
-    return page.table(["", *PROBLEMS], rows)
+    rows = [[name, *(cell(name, problem) for problem in available())] for name in runs]
+    return page.table(["", *available()], [row for row in rows if any(row[1:])])
 
 
 def _best(row):
     rows = []
-    for column, (problem, (setting, runs)) in enumerate(row.items()):
-        theirs = [each[column][0] for each in published.COMPARISON.values() if each[column]]
-        ours = np.mean([each["rmse"] for each in runs])
+    for problem, (setting, runs) in row.items():
+        theirs = (published.figure(name, problem, "rmse") for name in published.COMPARISON)
+        is_met = np.mean([each["rmse"] for each in runs]) <= TARGETS[problem]
         rows.append(
             [
                 problem,
                 setting,
-                page.cell(runs, "rmse", _digits(problem) + (problem in ("Cauchy", "HCT"))),
-                page.cell(runs, "rmse_error", _digits(problem), error=False),
-                min(theirs, key=float),
-                f"{TARGETS[problem]:g}, {'met' if ours <= TARGETS[problem] else '**missed**'}",
+                page.cell(runs, "rmse", DIGITS[problem]),
+                page.cell(runs, "rmse_error", DIGITS[problem], error=False),
+                min(filter(None, theirs), key=float),
+                f"{TARGETS[problem]:g}, {'met' if is_met else '**missed**'}",
             ]
         )
-    header = ["", "Chosen", "RMSE", "Its error over tasks", "Best published", "Our aim"]
+    header = ["", "Chosen", "RMSE", "Error over tasks", "Best published", "Our aim"]
     return page.table(header, rows)

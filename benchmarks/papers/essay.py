@@ -134,6 +134,6 @@ def _draw_sweeps():
         for position, score in enumerate(scores):
             page.curve(column[position], position, None, runs, score)
             grid[position, 0].set_ylabel(scores[score])
-        page.logarithmic(column[-1], runs)
+        page.logarithmic(column[-1], [value for value in runs if value != 1000])  # no room
         column[-1].set_xlabel(label)
     return figure

@@ -91,7 +91,11 @@ def _tailored(problem, train):
     if problem == "GCS":
         return {f"recovery in {hours} h": _recovery(train, hours) for hours in (40, 80, 160, 320)}
     if problem == "HCT":
-        return {"a rough kernel": {"model": GP(kernel=rough)}}
+        drifting = GP(means.Linear(), kernels.Matern(0.5) + kernels.Constant(), log_noise=None)
+        return {
+            "a rough kernel": {"model": GP(kernel=rough)},
+            "a rough kernel, no network": {"model": drifting},
+        }
     return {
         "`Linear()`": {"model": pacoh.Linear()},
         "`BNN()` without waves": {"model": BNN(pacoh.MLP(waves=0))},

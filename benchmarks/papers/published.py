@@ -1,6 +1,8 @@
 """The figures of Rothfuss et al. (2023), and of Flöge's essay (2023)."""
 
-# RMSE and calibration error on Cauchy, Sinusoid, GCS, HCT and Berkeley.
+from benchmarks.papers.methods import PROBLEMS
+
+# RMSE and calibration error on each of the problems.
 COMPARISON = {
     "vanilla GP": [(".275", ".087"), (), ("2.24", ".268"), ("2.77", ".277"), (".276", ".119")],
     "vanilla BNN": [(".327", ".055"), (), ("2.66", ".277"), ("3.94", ".307"), (".109", ".179")],
@@ -38,3 +40,9 @@ OVERFITTING = {
     "PACOH": {8: 0.258, 16: 0.234, 32: 0.213, 64: 0.192, 256: 0.177},
     "MLL-GP": {8: 0.342, 16: 0.376, 32: 0.357, 64: 0.263, 256: 0.181},
 }
+
+
+def figure(method, problem, score):
+    """The comparison's figure as it was printed, or None."""
+    pair = COMPARISON[method][PROBLEMS.index(problem)] if method in COMPARISON else ()
+    return dict(zip(("rmse", "calibration_error"), pair, strict=False)).get(score)
