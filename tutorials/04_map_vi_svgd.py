@@ -117,7 +117,8 @@ assert abs(ratio.loc["SVGD", "x = −2"] - 1) < 0.15
 
 # %% [markdown]
 # So use SVGD to predict, MAP when tasks are plentiful, and VI when you need a density or many
-# draws. [Fitting](../docs/fitting.md) lists their settings.
+# draws. [Fitting](../docs/fitting.md) lists their settings. The default SVGD has fewer
+# particles than ours and a kernel for each coordinate, so it understates this spread somewhat.
 #
 # ## Try
 #
