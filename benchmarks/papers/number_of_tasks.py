@@ -7,15 +7,16 @@ from matplotlib.figure import Figure
 
 import pyro_pacoh as pacoh
 from benchmarks.papers import page, published
-from benchmarks.papers.runs import SEEDS, kept, timed_fit
+from benchmarks.papers.runs import kept, timed_fit
 from pyro_pacoh import baselines
 from pyro_pacoh.plots.canvas import COLOURS
 
 CAUCHY = pacoh.datasets.Cauchy()
+SEEDS = range(2)
 
 COUNTS = (5, 8, 16, 32, 64, 256)
-MODELS = {"`GP()`": pacoh.GP(), "`GP.essay()`": pacoh.GP.essay(), "MLL-GP": baselines.MLL()}
-PUBLISHED_AS = {"`GP.essay()`": "PACOH", "MLL-GP": "MLL-GP"}
+MODELS = {"`GP()`": pacoh.GP(), "`GP.essay(3)`": pacoh.GP.essay(3.0), "MLL-GP": baselines.MLL()}
+PUBLISHED_AS = {"`GP.essay(3)`": "PACOH", "MLL-GP": "MLL-GP"}
 
 MANY = (5, 20, 80, 320, 1280)
 _NETWORK = pacoh.BNN(pacoh.MLP((32,) * 4, waves=0, skip=False), adapt="all", varying_noise=False)
