@@ -72,7 +72,7 @@ def run(learners=("svm", "adaboost"), steps=500, folds=5, repeats=3):
         axes.set(title=learner, xlabel="trials", ylabel="regret")
         last = pd.DataFrame({name: np.array(curve)[:, -1] for name, curve in curves.items()})
         table |= {learner: last.mean(), f"{learner}_se": last.sem()}
-    panels[0].legend(fontsize="small")
+    plt.figlegend(*axes.get_legend_handles_labels(), loc="outside right center", fontsize="small")
     return pd.DataFrame(table)
 
 
