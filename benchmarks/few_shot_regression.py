@@ -7,10 +7,10 @@ import argparse
 import math
 import time
 
-import numpy as np
 import pandas as pd
 
 import pyro_pacoh as pacoh
+from benchmarks import problems
 from pyro_pacoh import kernels, likelihoods, means
 
 CONTEXT, TASKS = 5, 20
@@ -59,8 +59,7 @@ def main():
         # Every size takes its points from the same functions, so that sizes compare in pairs.
         largest = environment.tasks(TASKS, max(100, *options.sizes), seed)
         test = environment.episodes(100, CONTEXT, seed=seed)
-        errors = (environment.oracle(test) - test.query.y.numpy()).reshape(100, -1)
-        oracle = np.sqrt(np.square(errors).mean(-1)).mean()
+        oracle = problems.rmse(environment.oracle(test), test.query)
         print(f"seed {seed}, oracle: {oracle:.3f}", flush=True)
         rows += [("oracle", size, oracle) for size in options.sizes]
         for name, (model, settings) in learners(options.network_steps).items():

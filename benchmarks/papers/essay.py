@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 import pyro_pacoh as pacoh
 from benchmarks.papers import page, published
+from benchmarks.papers.methods import NETWORKS
 from benchmarks.papers.runs import kept, scored, timed_fit
 from pyro_pacoh import baselines
 
@@ -20,10 +21,13 @@ EXPERIMENTS = {
     "Cauchy": "3. Cauchy",
     "ShiftedSinusoids": "4. Shifted sinusoids",
 }
-_PLAIN = pacoh.BNN(pacoh.MLP(waves=0, skip=False), adapt="all", varying_noise=False)
 LEARNERS = {
     "vanilla BNN": {"model": baselines.vanilla_bnn(noise=0.1)},
-    "MAML": {"model": _PLAIN, "objective": pacoh.MAML(pacoh.Descent(3, 1.0)), "batch_size": 10},
+    "MAML": {
+        "model": NETWORKS["plain"],
+        "objective": pacoh.MAML(pacoh.Descent(3, 1.0)),
+        "batch_size": 10,
+    },
     "`GP.essay()`, MAP": {"model": pacoh.GP.essay(), "method": "map"},
     "`BNN.essay()`": {"model": pacoh.BNN.essay(), "steps": 4000},
     "`GP()`": {"model": pacoh.GP()},

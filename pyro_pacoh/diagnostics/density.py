@@ -11,6 +11,7 @@ from torch import Tensor
 from ..runtime.isolation import child_seed, isolated, seeded
 from ..runtime.tracing import Run, RunAt
 from ..tasks import Batch, Tasks, group_by_size
+from ..tasks.splitting import spaced
 from .known_tasks import training_tasks
 
 if TYPE_CHECKING:
@@ -37,11 +38,7 @@ class Density(NamedTuple):
 
 def evenly(tasks: Tasks, most: int) -> Tasks:
     """At most `most` of the tasks, evenly spaced."""
-    return tasks if len(tasks) <= most else tasks[_spaced(len(tasks), most)]
-
-
-def _spaced(count: int, most: int) -> np.ndarray:
-    return np.linspace(0, count - 1, min(count, most)).round().astype(int)
+    return tasks if len(tasks) <= most else tasks[spaced(len(tasks), most)]
 
 
 def task_weights(posterior: "HyperPosterior", tasks: Tasks) -> np.ndarray:
@@ -107,7 +104,7 @@ def density(
     """
     model, temperatures = posterior.model, posterior.temperatures
     most = most or temperatures.tasks
-    tasks, chosen = evenly(training_tasks(posterior), most), _spaced(temperatures.tasks, most)
+    tasks, chosen = evenly(training_tasks(posterior), most), spaced(temperatures.tasks, most)
     weights = task_weights(posterior, tasks) * temperatures.tasks / len(tasks)
     terms, score = np.empty((len(z), len(tasks))), torch.zeros_like(z)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..errors import InputError, ModelError
 from ..families.conditioned import Conditioned
 from ..families.processes import jitter
-from ..posterior.task import TaskPosterior
+from ..posterior.task import TaskPosterior, check_adapted
 from ..runtime.isolation import isolated
 from ..runtime.tracing import Sites
 
@@ -41,8 +41,7 @@ class BoTorchModel(Model):
 
     def __init__(self, adapted: TaskPosterior) -> None:
         super().__init__()
-        if not isinstance(adapted, TaskPosterior):
-            raise InputError(f"Expected posterior.adapt(x, y), not {type(adapted).__name__}.")
+        check_adapted(adapted)
         _, task, log_weights = adapted._batch._groups[0]
         if not isinstance(task, Conditioned) or not task.model.is_exact or task.model.latent_shape:
             raise ModelError(

@@ -6,8 +6,9 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from ..errors import InputError
-from ..posterior.task import TaskPosterior
+from ..posterior.task import TaskPosterior, check_adapted
 from ..settings import check_count
+from ..tasks.splitting import spaced
 from .canvas import GREY, ORANGE, Place, panels, text
 
 _SIDE = 0.9  # of an image, in cells
@@ -21,8 +22,7 @@ def images(
     Each new image has its probability, the least sure last. With the true classes `y`, a mistake is
     framed and crossed. A row shows at most `most` images of either kind, evenly spread.
     """
-    if not isinstance(adapted, TaskPosterior):
-        raise InputError(f"Expected posterior.adapt(x, y), not {type(adapted).__name__}.")
+    check_adapted(adapted)
     check_count("most", most)
     context, schema = adapted.context, adapted.context.schema
     if schema.classes is None or len(schema.x_shape) != 3 or schema.x_shape[0] not in (1, 3):
@@ -69,5 +69,4 @@ def images(
 
 
 def _spread(positions: np.ndarray, most: int) -> np.ndarray:
-    count = min(most, len(positions))
-    return positions[np.linspace(0, len(positions) - 1, count).round().astype(int)]
+    return positions[spaced(len(positions), most)]

@@ -10,7 +10,7 @@ from ..diagnostics.metrics import task_means
 from ..errors import InputError
 from ..posterior.hyper import HyperPosterior
 from ..posterior.prediction import Prediction
-from ..posterior.task import TaskPosterior
+from ..posterior.task import TaskPosterior, check_adapted
 from ..settings import check_count, check_level
 from ..tasks import Tasks
 from .canvas import (
@@ -49,8 +49,7 @@ def prediction(
     slice along each of the first six, through the context's medians; `x` asks for one slice.
     The inputs range over those of the context and of `tasks`, by default the training tasks.
     """
-    if not isinstance(adapted, TaskPosterior):
-        raise InputError(f"Expected posterior.adapt(x, y), not {type(adapted).__name__}.")
+    check_adapted(adapted)
     check_level(level)
     posterior, context, schema = adapted.posterior, adapted.context, adapted.context.schema
     first, output = Input.named(schema, x), Output.named(schema, y)

@@ -249,3 +249,9 @@ class TaskPosterior:
         return (
             f"TaskPosterior({points} context points, {priors} priors, {self._batch.adaptation!r})"
         )
+
+
+def check_adapted(adapted: Any) -> None:
+    """Refuse anything but one adapted task."""
+    if not isinstance(adapted, TaskPosterior):
+        raise InputError(f"Expected posterior.adapt(x, y), not {type(adapted).__name__}.")

@@ -59,3 +59,8 @@ def ragged_arange(sizes: np.ndarray) -> np.ndarray:
 
 def _is_fraction(value: Any) -> bool:
     return isinstance(value, Real) and 0 < float(value) < 1
+
+
+def spaced(count: int, most: int) -> np.ndarray:
+    """At most `most` of the positions below `count`, evenly spaced from the first to the last."""
+    return np.linspace(0, count - 1, min(count, most)).round().astype(int)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...tasks import Batch, Tasks
+from ...tasks.splitting import spaced
 from ..likelihoods import Log
 
 if TYPE_CHECKING:
@@ -66,7 +67,7 @@ def first_look(model: "BNN", tasks: Tasks) -> dict[str, Tensor]:
     trend, white = Trend.flat(likelihood.level(tasks).reshape(-1)), torch.zeros(0, 0)
     if model.response.noise_size and not tasks.schema.image_shape:
         most = math.ceil(_MOST_NUMBERS / tasks.schema.x_shape[0])
-        points = np.linspace(0, len(tasks.y) - 1, min(most, len(tasks.y))).round().astype(int)
+        points = spaced(len(tasks.y), most)
         owners = np.searchsorted(tasks.offsets, points, side="right") - 1
         x, y = tasks.x[points][:, None], tasks.y[points][:, None]
         x, y, _, covariates = model.data.scaling.apply(Batch(x, y, y, tasks.covariates[owners]))
