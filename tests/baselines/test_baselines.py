@@ -73,6 +73,11 @@ def test_baselines_can_be_compared():
     assert np.isfinite(table.loc[list(chosen), "rmse"]).all()
 
 
+def test_the_vanilla_bnns_prior_stays_centred_on_zero():
+    posterior = pacoh.fit(MODELS["vanilla BNN"], RAGGED, progress=False)
+    assert posterior.phis["loc"].abs().max().item() == 0.0
+
+
 def test_the_vanilla_bnn_takes_only_its_units_from_the_tasks():
     other = pacoh.Tasks.from_arrays([(x, y.flip(0)) for x, y in RAGGED])
     first, second = (fit(MODELS["vanilla BNN"], each) for each in (RAGGED, other))
