@@ -76,6 +76,7 @@ nav:
   - Reference:
       - API: api.md
       - docs/compatibility.md
+      - CHANGELOG.md
       - docs/papers.md
       - docs/benchmarks.md
       - docs/limits.md

@@ -8,7 +8,7 @@ import griffe
 from mkdocs.structure.files import File
 
 ROOT = Path(__file__).parents[1]
-SHOWN = ["README.md", "docs/**/*.md", "docs/**/*.png", "tutorials/**/*", "models/**/*"]
+SHOWN = ["*.md", "docs/**/*.md", "docs/**/*.png", "tutorials/**/*", "models/**/*"]
 ENTRY = re.compile(r"([\w.]+)(\(.*\))?(?: < (.+))?")
 API_INTRODUCTION = """# API reference
 

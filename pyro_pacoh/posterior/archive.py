@@ -14,7 +14,7 @@ from ..errors import FormatError
 from ..tasks.files import replacing
 
 FORMAT = "pyro-pacoh"
-VERSION = 2
+VERSION = 3
 _MANIFEST = "manifest.json"
 _LARGEST_MANIFEST = 64 * 2**20
 
@@ -53,6 +53,17 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
             raise
         except Exception as error:  # zipfile and NumPy's header parser raise a dozen kinds
             raise damaged(path, error) from error
+
+
+def within(folder: str, entries: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries, moved into a folder."""
+    return {f"{folder}/{name}": entry for name, entry in entries.items()}
+
+
+def under(folder: str, entries: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries of a folder, by their names in it."""
+    prefix = f"{folder}/"
+    return {k.removeprefix(prefix): v for k, v in entries.items() if k.startswith(prefix)}
 
 
 def damaged(path: Path, cause: Exception) -> FormatError:

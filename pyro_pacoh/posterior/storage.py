@@ -24,10 +24,12 @@ from ..runtime.tracing import RunTypical
 from ..settings import NotSavableError, check_dtype, checked_device, decode, encode, plain_settings
 from ..tasks import Scaling, Schema
 from . import archive
+from .archive import under, within
 from .fingerprints import prints_of
 from .fit import Fit
 from .guards import warn_if_unfinished
 from .stack import Stack
+from .upgrade import upgrade
 
 _SETTINGS = ("objective", "temperatures", "schedule", "batch_size", "seed", "chosen_adaptation")
 _STATE = ("parameters", "momentum", "power")
@@ -49,12 +51,12 @@ def save(posterior: Fit, path: str | os.PathLike[str]) -> None:
 
 def _stack_parts(stack: Stack) -> Parts:
     """The members lie in numbered folders. The stack alone holds the tasks' fingerprints."""
-    arrays = {"mixture": stack.mixture, "limits": stack.limits} | _within("records", stack.records)
+    arrays = {"mixture": stack.mixture, "limits": stack.limits} | within("records", stack.records)
     members = []
     for i, (name, member) in enumerate(stack.members.items()):
         manifest, own = _parts(member.without_tasks())
         members.append(manifest | {"name": name, "is_extra": name in stack.learner.own_models})
-        arrays |= _within(f"members/{i}", own)
+        arrays |= within(f"members/{i}", own)
     return {
         "learner": encode(stack.learner.with_own_models({})),
         "members": members,
@@ -92,15 +94,15 @@ def _parts(posterior: Fit) -> Parts:
         "steps": [chain.state.step for chain in chains],
     }
     arrays = {"priors": posterior.priors, "centre": chains[0].centre, "spread": chains[0].spread}
-    arrays |= _within("facts", tensors) | _within("records", posterior.records)
+    arrays |= within("facts", tensors) | within("records", posterior.records)
     for i, chain in enumerate(chains):
-        arrays |= _within(f"chains/{i}", {name: getattr(chain.state, name) for name in _STATE})
-        arrays |= _within(f"history/{i}", chain.history)
+        arrays |= within(f"chains/{i}", {name: getattr(chain.state, name) for name in _STATE})
+        arrays |= within(f"history/{i}", chain.history)
         if chain.state.tuning is not None:
             arrays[f"chains/{i}/tuning"] = chain.state.tuning
         if chain is not posterior.chains[i]:
             own = {name: getattr(posterior.chains[i].state, name) for name in _STATE}
-            arrays |= _within(f"records/{_OWN_STATE}/{i}", own)
+            arrays |= within(f"records/{_OWN_STATE}/{i}", own)
     return manifest, arrays
 
 
@@ -115,6 +117,7 @@ def load(
     path = Path(path)
     manifest, arrays = archive.read(path)
     try:
+        manifest, arrays = upgrade(manifest, arrays)
         with isolated(0):
             posterior = (_stack if "members" in manifest else _fit)(
                 manifest, arrays, model, dtype, checked_device(device)
@@ -133,7 +136,7 @@ def load(
 def _stack(
     manifest: Mapping[str, Any], arrays: Mapping[str, np.ndarray], given: Any, *where: Any
 ) -> Stack:
-    learner, records = decode(manifest["learner"]), _under("records", arrays)
+    learner, records = decode(manifest["learner"]), under("records", arrays)
     if given is not None and type(given) is not type(learner):
         raise ModelError(
             f"This prior is of {learner!r}. Leave out model=, or if it has members of your own, "
@@ -148,7 +151,7 @@ def _stack(
                 f"load(path, model=Auto(extra={{{name!r}: ...}}))."
             )
         try:
-            fit = _fit(entry, _under(f"members/{i}", arrays), own.get(name), *where)
+            fit = _fit(entry, under(f"members/{i}", arrays), own.get(name), *where)
         except ModelError as error:
             raise ModelError(f"The member {name!r} does not match. {error}") from error
         members[name] = replace(fit, records={**fit.records, **prints_of(records)})
@@ -160,10 +163,10 @@ def _stack(
         limits=arrays["limits"],
         decisions=tuple(manifest["decisions"]),
         learner=learner.with_own_models({n: own.get(n, members[n].model) for n in extra}),
-        choices={name: decode(each) for name, each in manifest.get("choices", {}).items()},
+        choices={name: decode(each) for name, each in manifest["choices"].items()},
         records=records,
     )
-    count = manifest.get("tasks", stack.temperatures.tasks)  # a member may have seen fewer
+    count = manifest["tasks"]  # a member may have seen fewer
     return replace(stack, temperatures=replace(stack.temperatures, tasks=count))
 
 
@@ -187,7 +190,7 @@ def _data(
     dtype: torch.dtype,
     device: torch.device,
 ) -> DataSpec:
-    tensors = {name: torch.from_numpy(array) for name, array in _under("facts", arrays).items()}
+    tensors = {name: torch.from_numpy(array) for name, array in under("facts", arrays).items()}
     facts = decode(manifest["facts"]) | {
         name: tensor.to(device, dtype if tensor.is_floating_point() else None)
         for name, tensor in tensors.items()
@@ -213,7 +216,7 @@ def _model(manifest: Mapping[str, Any], given: Model | None, data: DataSpec) -> 
             f"The saved prior has the sites {manifest['sites']}, but this model has "
             f"{_site_shapes(model)}. Pass the model that was fitted."
         )
-    before, now = manifest.get("model_settings", {}), plain_settings(model)  # format 1 has none
+    before, now = manifest["model_settings"], plain_settings(model)
     if changed := [name for name in before if now.get(name, before[name]) != before[name]]:
         raise ModelError(
             f"The saved prior was fitted with {changed[0]} = {before[changed[0]]}, but this model "
@@ -253,21 +256,21 @@ def _posterior(manifest: Mapping[str, Any], arrays: Mapping[str, np.ndarray], mo
             state(f"chains/{i}", step),
             tensor("centre"),
             tensor("spread"),
-            {name: column.tolist() for name, column in _under(f"history/{i}", arrays).items()},
+            {name: column.tolist() for name, column in under(f"history/{i}", arrays).items()},
             vectorize,
         )
         for i, step in enumerate(manifest["steps"])
     )
     if arrays["priors"].shape[1:] != arrays["centre"].shape[1:] or not chains:
         raise ValueError("the arrays do not fit together")
-    settings = {name: decode(manifest[name]) for name in _SETTINGS if name in manifest}
-    records = _under("records", arrays)
+    settings = {name: decode(manifest[name]) for name in _SETTINGS}
+    records = under("records", arrays)
     return Fit(model, chains=chains, priors=tensor("priors"), records=records, **settings)
 
 
 def _with_method(posterior: Fit, method: Method) -> Fit:
     """Give a fit that was saved as draws its own method and state again."""
-    saved, own = posterior.method, _under(_OWN_STATE, posterior.records)
+    saved, own = posterior.method, under(_OWN_STATE, posterior.records)
     if repr(method) == repr(saved):
         return posterior
     if not isinstance(saved, Draws) or not own:
@@ -312,12 +315,3 @@ def _site_shapes(model: Model) -> list[list[Any]]:
 
 def _array(values: Any) -> np.ndarray:
     return values.detach().cpu().numpy() if isinstance(values, Tensor) else np.asarray(values)
-
-
-def _within(folder: str, entries: Mapping[str, Any]) -> dict[str, Any]:
-    return {f"{folder}/{name}": entry for name, entry in entries.items()}
-
-
-def _under(folder: str, entries: Mapping[str, Any]) -> dict[str, Any]:
-    prefix = f"{folder}/"
-    return {k.removeprefix(prefix): v for k, v in entries.items() if k.startswith(prefix)}

@@ -143,17 +143,16 @@ class Schema:
         """The inverse of `to_json`."""
         try:
             inputs, targets, covariates, pooled = (
-                tuple(map(_column_from_json, {"pooled": (), **data}[role]))
-                for role in _COLUMN_FIELDS
+                tuple(map(_column_from_json, data[role])) for role in _COLUMN_FIELDS
             )
             shape = data["image_shape"] and tuple(map(int, data["image_shape"]))
             if not targets:
                 raise ValueError("no targets")
-            measures = tuple((role, str(name)) for role, name in data.get("measures", ()))
+            measures = tuple((role, str(name)) for role, name in data["measures"])
             if any(role not in ROLES for role, _ in measures):
                 raise ValueError(f"measures {measures}")
             imputer = None
-            if keep_missing := bool(data.get("keep_missing")):
+            if keep_missing := bool(data["keep_missing"]):
                 width = sum(c.width for c in (*covariates, *inputs))
                 imputer = Imputer.from_json(data["imputer"], width, len(targets))
             return cls(
@@ -166,7 +165,7 @@ class Schema:
                 pooled,
                 keep_missing,
                 imputer,
-                tuple(map(str, data.get("key_columns", ()))),
+                tuple(map(str, data["key_columns"])),
             )
         except (KeyError, TypeError, ValueError) as error:
             raise FormatError(f"The description of the columns is damaged: {error!r}.") from None
@@ -259,6 +258,6 @@ def _column_from_json(data: Mapping[str, Any]) -> Column:
         or pd.isna(pd.Timestamp(origin)) == (kind == "date")
     ):
         raise ValueError(f"column {data['name']!r}")
-    flags = {name: bool(data.get(name)) for name in ("ordered", "since_start", "per_task")}
+    flags = {name: bool(data[name]) for name in ("ordered", "since_start", "per_task")}
     name, anonymous = str(data["name"]), bool(data["anonymous"])
-    return Column(name, kind, levels, origin, anonymous, zone=data.get("zone"), **flags)
+    return Column(name, kind, levels, origin, anonymous, zone=data["zone"], **flags)

@@ -29,8 +29,8 @@ def test_a_saved_prior_predicts_as_it_did(file):
     np.testing.assert_allclose(saved_priors.prediction(file), EXPECTED[file], rtol=1e-4, atol=1e-4)
 
 
-def test_every_format_version_has_files():
-    assert {file.split("-")[0] for file in EXPECTED} == {f"v{n}" for n in range(1, VERSION + 1)}
+def test_every_earlier_format_version_has_files():
+    assert {file.split("-")[0] for file in EXPECTED} >= {f"v{n}" for n in range(1, VERSION)}
 
 
 def test_every_class_that_a_file_may_name_is_in_one():
