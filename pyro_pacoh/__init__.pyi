@@ -39,6 +39,7 @@ from .families.pretrained.image_encoder import ImageEncoder as ImageEncoder
 from .families.pretrained.text_encoder import TextEncoder as TextEncoder
 from .inference.guides import AutoVI as AutoVI
 from .inference.guides import Guide as Guide
+from .inference.laplace import Laplace as Laplace
 from .inference.map import MAP as MAP
 from .inference.method import GradientMethod as GradientMethod
 from .inference.method import Method as Method

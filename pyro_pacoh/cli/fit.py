@@ -60,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group(
         "the fit (each has a default that suits the model)"
     ).add_argument
-    add("--method", type=str.lower, choices=("map", "vi", "svgd", "nuts"))
+    add("--method", type=str.lower, choices=("map", "laplace", "vi", "svgd", "nuts"))
     add("--steps", type=int, help="the length of the schedule")
     add("--lam", type=temperature, help="lambda: a number, inf, n or 'sqrt(n)'")
     add("--beta", type=float, help="beta (default: each task's size)")

@@ -118,7 +118,7 @@ def options_of(posterior: Fit, count: int) -> dict[str, Any]:
         else max(1, *(c.state.step for c in posterior.chains)),
         "learning_rate": schedule.learning_rate,
         "decay": schedule.decay,
-        "batch_size": None if method.is_sampler else posterior.batch_size,
+        "batch_size": None if method.needs_fixed_target else posterior.batch_size,
         "chains": 1,
         "dtype": data.dtype,
         "device": data.device,

@@ -184,13 +184,14 @@ def _batch_size(
         check_count("batch_size", asked)
     if not method.needs_fixed_target:
         return min(asked or default, count)
+    name = type(method).__name__
     if objective.fidelity == "surrogate":
         raise ModelError(
-            f"NUTS needs a density, and {objective.name} gives only a gradient. Use method="
+            f"{name} needs a density, and {objective.name} gives only a gradient. Use method="
             '"map", "vi" or "svgd".'
         )
     if (asked or count) < count:
-        raise ModelError('NUTS needs all tasks in every step. Leave out batch_size, or use "svgd".')
+        raise ModelError(f'{name} needs all tasks in a step. Leave out batch_size, or use "svgd".')
     return count
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..settings import check_choice, check_part, registered_classes
 from .guides import as_method
+from .laplace import Laplace
 from .map import MAP
 from .method import Method
 from .nuts import NUTS
@@ -16,7 +17,7 @@ MethodLike = str | Method | Callable[..., Any]
 
 def named_methods() -> dict[str, Callable[[], Method]]:
     """The library's methods, and those registered under a name of their own."""
-    ours: dict[str, Callable[[], Method]] = {each.name: each for each in (MAP, VI, SVGD, NUTS)}
+    ours: dict[str, Callable[[], Method]] = {each.name: each for each in (MAP, Laplace, VI, SVGD, NUTS)}
     own = {each.name: each for each in registered_classes(Method) if "name" in vars(each)}
     return ours | own | ours
 
