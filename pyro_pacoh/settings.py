@@ -104,15 +104,6 @@ def encode(value: Any) -> Any:
     raise NotSavableError(type(value).__name__)
 
 
-def is_ours(value: Any) -> bool:
-    """Whether settings hold none of the user's own code."""
-    if isinstance(value, tuple | list):
-        return all(map(is_ours, value))
-    if type(value) in Settings._saved_classes.values() and dataclasses.is_dataclass(value):
-        return all(is_ours(getattr(value, field.name)) for field in dataclasses.fields(value))
-    return value is None or isinstance(value, numbers.Real | str)
-
-
 def _autoguides() -> dict[str, Any]:
     """Pyro's autoguides and their ways to initialise."""
     module = importlib.import_module("pyro.infer.autoguide")

@@ -30,7 +30,7 @@ from .warps import Warped
 
 
 class Observe(Protocol):
-    """Makes Gaussian observations of f at the context, and their precisions. It is hashable."""
+    """Makes Gaussian observations of f at the context, and their precisions."""
 
     def __call__(
         self, model: Any, prior: TaskPrior, context: Batch, power: Tensor, /
@@ -79,24 +79,21 @@ class Conditioned(Adapted):
         entries = _entries(model, context, phis)
         keeps = groups * entries <= (_ENTRIES_TO_KEEP if len(power) == 1 else _ENTRIES_AT_ONCE)
 
-        def conditioned(phis: Sites, context: Batch, power: Tensor, observe: Observe) -> Any:
-            def one(phi: Sites) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
-                prior, df = model.prior_of(phi, context), model.scale_df(phi)
-                observed, precision = observe(model, prior, context, power)
-                if keeps or df is not None:
-                    update = prior.functions.update(observed, precision)
-                known = prior.functions.process.known
-                factors = (update.root.mT, *update[1:4], *known) if keeps else ()
-                if df is None:
-                    scale = torch.ones_like(model.layout.total(precision))
-                    return (observed, precision, scale), factors
-                after = df + model.layout.total(context.powers(power))
-                return (observed, precision, (df + update.quadratic) / after, after), factors
-
-            return _over_priors(one, entries, phis)
+        def one(phi: Sites) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+            prior, df = model.prior_of(phi, context), model.scale_df(phi)
+            observed, precision = observe(model, prior, context, power)
+            if keeps or df is not None:
+                update = prior.functions.update(observed, precision)
+            known = prior.functions.process.known
+            factors = (update.root.mT, *update[1:4], *known) if keeps else ()
+            if df is None:
+                scale = torch.ones_like(model.layout.total(precision))
+                return (observed, precision, scale), factors
+            after = df + model.layout.total(context.powers(power))
+            return (observed, precision, (df + update.quadratic) / after, after), factors
 
         with torch.no_grad():
-            found, factors = model.replayed(conditioned, phis, context, power, observe)
+            found, factors = _over_priors(one, entries, phis)
         log_weights = power.new_zeros(len(found[0]), len(power), 1)
         return replace(cls(model, phis, context, log_weights, *found), factors=factors)
 
@@ -119,7 +116,7 @@ class Conditioned(Adapted):
     def moments(self, query: Batch) -> Moments:
         """The function's marginal moments at the query points, each (K, B, Q, *latent_shape)."""
         own = self.phis, self.observed, self.precision, self.factors
-        return self.model.replayed(partial(_moments, self.model), query, self.context, *own)
+        return _moments(self.model, query, self.context, *own)
 
     def draw(self, components: Tensor) -> Tensor:
         model, points = self.model, self.context.mask.shape[1] * self.model.points_a_row

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
@@ -103,22 +103,19 @@ def pseudo_observations(
 def _for_all_priors(
     family: GaussianPrior, functions: Functions, targets: Targets, rounds: int
 ) -> tuple[Tensor, Tensor]:
-    """`pseudo_observations` outside `vmap`, where all priors' tasks are one batch to replay."""
-    process, kinds = functions.process, (type(functions.process), type(targets))
+    """`pseudo_observations` outside `vmap`, where all priors' tasks are one batch."""
+    process = functions.process
     by_name = targets.values | {"y": targets.y, "powers": targets.powers}
     by_name |= {} if functions.nugget is None else {"nugget": functions.nugget}
 
-    def search(kinds: Any, rounds: int, mean: Tensor, matrix: Tensor, values: Tree) -> Any:
-        values, own = dict(values), kinds[0].of_matrix(mean, matrix)
+    def together(*stacked: Tensor) -> tuple[Tensor, ...]:
+        mean, matrix, *rest = (part.flatten(0, 1) for part in stacked)
+        values, own = dict(zip(by_name, rest, strict=True)), process.of_matrix(mean, matrix)
         y, powers, nugget = values.pop("y"), values.pop("powers"), values.pop("nugget", None)
         merged = Functions(family.layout, own, own, None, nugget, None)
-        return pseudo_observations(merged, kinds[1](family.likelihood, values, y, powers), rounds)
-
-    def together(*stacked: Tensor) -> tuple[Tensor, ...]:
-        mean, matrix, *values = (part.flatten(0, 1) for part in stacked)
-        named = dict(zip(by_name, values, strict=True))
+        observed = type(targets)(family.likelihood, values, y, powers)
         with torch.no_grad():
-            found = family.replayed(search, kinds, rounds, mean, matrix, named)
+            found = pseudo_observations(merged, observed, rounds)
         return tuple(part.unflatten(0, stacked[0].shape[:2]) for part in found)
 
     matrix = process.matrix.expand(*process.mean.shape, -1)

@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_map
 from ..errors import ModelError
 from ..runtime.isolation import validation
 from ..runtime.tracing import Sites
-from ..settings import check_count, is_ours
+from ..settings import check_count
 from ..tasks import Batch
 from ..tasks.batch import MEASURES
 from . import likelihoods
@@ -160,11 +160,6 @@ class GaussianPrior(LikelihoodModel):
         batched = torch.func.vmap(one, (0, 0, *[-1] * len(columns)), randomness="different")
         # out_dims=-1 would give a garbage shape to a result that is the same for all functions.
         return tree_map(lambda part: part.movedim(0, -1), batched(sites, self._level, *columns))
-
-    def replayed(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """A call by `replays`, unless a gradient may be wanted or a part is the user's own code."""
-        is_plain = self._is_ours and not torch.is_grad_enabled()
-        return self.replays(function, *arguments) if is_plain else function(*arguments)
 
     def summed(self, terms: Tensor) -> Tensor:
         """Each task's total over the functions, or over their groups."""
@@ -311,10 +306,6 @@ class GaussianPrior(LikelihoodModel):
                 for name, fn in leaves(self.tree)
                 if isinstance(fn, Distribution)
             }
-
-    @cached_property
-    def _is_ours(self) -> bool:
-        return is_ours(self)
 
     @cached_property
     def _names(self) -> list[str]:

@@ -4,7 +4,6 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import is_dataclass, replace
-from functools import cached_property
 from operator import length_hint
 from typing import Any, Self
 
@@ -15,7 +14,6 @@ from ..errors import InputError, ModelError, warn
 from ..inference.svgd import SVGD
 from ..runtime.devices import check_computes, holds_values
 from ..runtime.isolation import isolated
-from ..runtime.replay import Replays
 from ..runtime.tracing import PyroModel, Sites
 from ..settings import Settings, check_dtype, checked_device
 from ..tasks import Batch, Scaling, Schema, Tasks
@@ -197,13 +195,7 @@ class Model(Settings, ABC):
         """A copy of this model for data that are only described, as in a saved prior."""
         model = replace(self) if is_dataclass(self) else copy.copy(self)
         object.__setattr__(model, "_data", data)
-        vars(model).pop("replays", None)
         return model
-
-    @cached_property
-    def replays(self) -> Replays:
-        """Calls functions that depend only on this model and their arguments, soon more quickly."""
-        return Replays()
 
     @property
     def data(self) -> DataSpec:

@@ -13,7 +13,6 @@ from torch.distributions import Distribution
 
 from ..runtime import distributions
 from ..runtime.batching import Randomness, over_rows
-from ..runtime.replay import Replays
 from ..runtime.tracing import Run, RunAt, RunTypical, Sites, total
 from ..tasks import Batch
 from .predictive import Mixture, Sampled, Statistic
@@ -49,11 +48,6 @@ class Hypotheses:
     def descends(self) -> Tensor | bool:
         """Which entries of z gradient descent moves, as in MAML; by default all."""
         return True
-
-    @property
-    def replays(self) -> Replays | None:
-        """The model's own, if `scorer` prepares nothing and so gains by them."""
-        return None
 
     def over(
         self, function: Callable[..., Any], *arguments: Any, randomness: Randomness = "same"

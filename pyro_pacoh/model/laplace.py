@@ -1,8 +1,5 @@
 """Gaussian approximations at the mode, for a batch of small targets."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -14,24 +11,18 @@ STEP_SHARES = (0.0, 1.0, 0.5, 0.2, 0.05, 0.01, 0.001)
 # In units of the prior's precision. Where a target is flat or convex it bounds step and spread.
 _LEAST_CURVATURE = 0.2
 
-Ask = Callable[[Callable[[Target, Tensor], Any], Tensor], Any]
 
-
-def laplace(target: Target, ask: Ask | None = None) -> tuple[Tensor, Tensor, Tensor]:
+def laplace(target: Target) -> tuple[Tensor, Tensor, Tensor]:
     """Find each mode by Newton's method with a line search.
 
     Returns the mode (*batch, 1, D), a root R (*batch, D, D) such that mode + ε R follows the
     approximation for standard normal ε, and ln |det R| (*batch, 1).
-
-    Args:
-        ask: a quicker way to `question(target, u)`.
     """
-    ask = ask or (lambda question, u: question(target, u))
     u = torch.zeros_like(target.centre)
     shares = torch.tensor(STEP_SHARES).to(u)[:, None]
     settled = torch.zeros_like(u[..., :1], dtype=torch.bool)
     for _ in range(_MOST_ITERATIONS):
-        gradient, hessian = ask(derivatives, u)
+        gradient, hessian = derivatives(target, u)
         curvature, axes = torch.linalg.eigh(-hessian)
         curvature = curvature.abs().clamp(min=_LEAST_CURVATURE)[..., None, :]
         step = (gradient @ axes / curvature) @ axes.mT
@@ -40,7 +31,7 @@ def laplace(target: Target, ask: Ask | None = None) -> tuple[Tensor, Tensor, Ten
         settled = settled | close
         if settled.all():
             break
-        values = ask(_heights, u + shares * step)
+        values = _heights(target, u + shares * step)
         share = shares[values.argmax(-1, keepdim=True)]
         settled = settled | (share == 0)
         u = torch.where(settled, u, u + share * step)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,17 +34,8 @@ def near_the_mode(
 ) -> tuple[Tensor, Tensor]:
     """Draws z, (K, B, L, D), and ln q(z). Priors share their noise, unless tasks do."""
     hypotheses, capabilities = model.hypotheses, model.data.capabilities
-    # A fit asks again and again. If a replay were out of date, the weights would still correct it.
-    replays = None if shared else hypotheses.replays
-
-    def typical(phis: Sites, batch: Batch) -> tuple[Tensor, Tensor]:
-        with torch.no_grad():
-            return hypotheses.over(lambda phi: hypotheses.typical_by_choice(phi, batch), phis)
-
-    def answer(question: Any, u: Tensor, frame: tuple[Tensor, Tensor], *given: Any) -> Any:
-        return question(Target(tempered(model, *given), *frame), u)
-
-    centre, spread = frame = replays(typical, phis, batch) if replays else typical(phis, batch)
+    with torch.no_grad():
+        centre, spread = hypotheses.over(lambda phi: hypotheses.typical_by_choice(phi, batch), phis)
     priors, tasks, choices, size = centre.shape
     if choices > 1:
         count = max(count // choices, min(count, _LEAST_DRAWS_FOR_A_CHOICE))
@@ -53,8 +43,7 @@ def near_the_mode(
     noise, log_shares = cubature(shape, power) if quadrature else (mirrored_noise(shape, power), 0)
     if size <= MOST_FOR_EIGEN and not (capabilities.discrete or capabilities.grows):
         target = Target(tempered(model, phis, batch, power), centre, spread)
-        ask = replays and (lambda what, u: replays(answer, what, u, frame, phis, batch, power))
-        mode, root, log_volume = laplace(target, ask)
+        mode, root, log_volume = laplace(target)
         return mode + noise @ root, _log_normal(noise).sum(-1) - log_volume - log_shares
     entries = priors * choices * size * max(size, batch.x.shape[1])
 

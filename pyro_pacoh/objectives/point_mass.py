@@ -144,7 +144,7 @@ class MAML(PointMass):
 
     def _minus_loss(self, inner: InnerLoop) -> Tensor:
         u = torch.zeros_like(inner.on_query.centre)
-        # The search for safe rates loops on values, which `vmap` forbids; the steps are replayed.
+        # The search for safe rates loops on values, which `vmap` forbids, so it comes first.
         for rate in inner.search(self.descent.path)[0].unbind(-1):
             u = u + self.descent.step(rate, inner.slope(u))
         return self._score(u, inner.on_query, inner.beta)

@@ -16,7 +16,6 @@ from torch.utils._pytree import tree_map
 from ...errors import ModelError
 from ...runtime.batching import Randomness, each_row, over_rows
 from ...runtime.joint import WholeTask
-from ...runtime.replay import Replays
 from ...runtime.tracing import Run, RunAt, RunTypical, Sites, total
 from ...tasks import Batch
 from ..capabilities import Capabilities
@@ -30,9 +29,6 @@ class UserProgram(Program, Protocol):
 
     @property
     def example(self) -> Batch: ...
-
-    @property
-    def replays(self) -> Replays: ...
 
     def context(self) -> AbstractContextManager[Any]: ...
 
@@ -53,11 +49,6 @@ class UserHypotheses(Hypotheses):
     def capabilities(self) -> Capabilities:
         """What the model's code allows."""
         return self.model.data.capabilities
-
-    @property
-    def replays(self) -> Replays | None:
-        is_batched = self.can_vectorize and self.capabilities.can_vectorize_tasks
-        return self.model.replays if is_batched else None
 
     @property
     def choices(self) -> Tensor:
