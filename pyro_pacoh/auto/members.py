@@ -108,7 +108,8 @@ class Trainer:
 
         def refit(seen: np.ndarray) -> Fit:
             schedule = replace(fit.schedule, steps=min(fit.schedule.steps, _WARM_STEPS))
-            return self._warm(fit, tasks=cast(Tasks, fit.tasks)[seen[kept]], schedule=schedule)
+            tasks = cast(Tasks, fit.tasks)[seen[kept]].for_training()
+            return self._warm(fit, tasks=tasks, schedule=schedule)
 
         scores, choices = self._held_out(fit, refit, _WARM_SHARE), self.choices
         if choices.method or choices.chains:
@@ -135,7 +136,10 @@ class Trainer:
         for unseen in np.array_split(generator(self.choices.seed).permutation(used), folds):
             chosen = np.isin(sources, unseen)
             other = refit(~np.isin(np.arange(len(self.tasks)), unseen))
-            scores[:, chosen[query.owners]] = scored(other, context[chosen], query[chosen])
+            held_out = (
+                part[chosen].conform(cast(Tasks, other.tasks).schema) for part in (context, query)
+            )
+            scores[:, chosen[query.owners]] = scored(other, *held_out)
         return scores
 
     def _warm(self, fit: Fit, start: Gaussian | None = None, **changes: Any) -> Fit:

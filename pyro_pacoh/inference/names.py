@@ -17,7 +17,9 @@ MethodLike = str | Method | Callable[..., Any]
 
 def named_methods() -> dict[str, Callable[[], Method]]:
     """The library's methods, and those registered under a name of their own."""
-    ours: dict[str, Callable[[], Method]] = {each.name: each for each in (MAP, Laplace, VI, SVGD, NUTS)}
+    ours: dict[str, Callable[[], Method]] = {
+        each.name: each for each in (MAP, Laplace, VI, SVGD, NUTS)
+    }
     own = {each.name: each for each in registered_classes(Method) if "name" in vars(each)}
     return ours | own | ours
 

@@ -157,5 +157,5 @@ class Predictor(ABC):
     def conformed(self, tasks: Any) -> Tasks:
         """`Tasks`, a `Task` or a long table, in the encoding of the training tasks."""
         if isinstance(tasks, Tasks) and tasks.schema == self.schema:
-            return tasks
+            return tasks.conform(self.schema)
         return filled(as_tasks(self.schema, tasks))

@@ -17,7 +17,7 @@ from . import conforming, joining
 from .batch import Batch
 from .building import fields_from_arrays
 from .files import ReadOptions
-from .filling import filled, with_imputer
+from .filling import filled, imputed_anew, learned
 from .learning import fields_from_frame
 from .names import Names, counted, listing, plain, row_name
 from .roles import Roles
@@ -68,6 +68,8 @@ class Tasks(Sequence[Task]):
     unseen: Mapping[int, Any] = field(default_factory=dict)  # pooled levels that `schema` lacks
     labelled: bool = False  # whether the labels are the user's, and not just positions
     source_index: pd.Index | None = None  # of the table in which `rows` are positions
+    # Whether the imputer was learned from just these points. A part of them then learns its own.
+    own_imputer: bool = False
 
     @classmethod
     def from_frame(
@@ -169,7 +171,7 @@ class Tasks(Sequence[Task]):
 
     @classmethod
     def _learned(cls, fields: dict[str, Any]) -> "Tasks":
-        return filled(with_imputer(cls.from_flat(**fields)))
+        return learned(cls.from_flat(**fields))
 
     @classmethod
     def one(cls, schema: Schema, x: Any = None, y: Any = None, covariates: Any = None) -> "Tasks":
@@ -290,7 +292,8 @@ class Tasks(Sequence[Task]):
     def split(self, test_size: float = 0.2, seed: int | None = 0) -> tuple["Tasks", "Tasks"]:
         """Hold out a random fraction, or number, of whole tasks. Returns (the rest, those)."""
         test = held_out(len(self), test_size, seed)
-        return self[~test], self[test]
+        rest = self[~test]
+        return rest, self.conform(rest.schema)[test]
 
     def split_points(
         self, context_size: float | ArrayLike, by: str = "random", seed: int | None = 0
@@ -311,7 +314,8 @@ class Tasks(Sequence[Task]):
         elif by != "order":
             keys = self.x[:, ordering_feature(self.schema.inputs, by)].numpy()
         context = in_context(self.sizes, context_size, keys)
-        return Episodes(self.select_points(context), self.select_points(~context))
+        known = self.select_points(context)
+        return Episodes(known, self.conform(known.schema).select_points(~context))
 
     def select_points(self, mask: np.ndarray) -> "Tasks":
         """The same tasks with only the points where `mask`, of shape (points,), is true."""
@@ -322,6 +326,11 @@ class Tasks(Sequence[Task]):
     def conform(self, schema: Schema) -> "Tasks":
         """These tasks in the encoding of `schema`, such as that of a fitted model."""
         return conforming.conform(self, schema)
+
+    def for_training(self) -> "Tasks":
+        """These tasks as a fit takes them: imputed from themselves alone, and their parts alike."""
+        tasks = imputed_anew(self) if self.schema.keep_missing and not self.own_imputer else self
+        return tasks.conform(tasks.schema)
 
     def join(self, other: "Tasks", *, merge: bool = False) -> "Tasks":
         """These tasks and then the others, which may have further categories. Also `a + b`.
@@ -389,7 +398,7 @@ class Tasks(Sequence[Task]):
 
     def take(self, points: np.ndarray, sizes: np.ndarray, chosen: np.ndarray) -> "Tasks":
         """The tasks at the positions `chosen`, which share out `points` in these `sizes`."""
-        return Tasks.from_flat(
+        taken = Tasks.from_flat(
             self.x.numpy()[points],
             self.y.numpy()[points],
             sizes,
@@ -403,6 +412,7 @@ class Tasks(Sequence[Task]):
             labelled=self.labelled,
             source_index=self.source_index,
         )
+        return imputed_anew(taken) if self.own_imputer else taken
 
 
 def _tensor(values: Any) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from .columns import Column, decode_columns, is_anonymous
-from .filling import filled, own_levels, unfilled
+from .filling import filled, imputed_anew, own_levels, unfilled
 from .levels import UNKNOWN, decode_levels, encode_levels, task_levels
 from .measures import NEUTRAL, REQUIRED, SIDES, report_absent
 from .names import column, has, listing, matches, show
@@ -22,7 +22,11 @@ if TYPE_CHECKING:
 
 def conform(tasks: "Tasks", schema: Schema) -> "Tasks":
     """See `Tasks.conform`."""
-    return tasks if tasks.schema == schema else filled(recoded(unfilled(tasks), schema))
+    if tasks.schema == schema:
+        return replace(tasks, own_imputer=False) if tasks.own_imputer else tasks
+    if replace(tasks.schema, imputer=schema.imputer) == schema:
+        return imputed_anew(tasks, schema.imputer)
+    return filled(recoded(unfilled(tasks), schema))
 
 
 def recoded(tasks: "Tasks", schema: Schema, query: bool = False) -> "Tasks":
@@ -30,6 +34,8 @@ def recoded(tasks: "Tasks", schema: Schema, query: bool = False) -> "Tasks":
     own, gaps = tasks.schema, schema.keep_missing
     if own == schema:
         return tasks
+    if replace(own, imputer=schema.imputer) == schema:
+        return replace(tasks, schema=schema)
 
     def locate(position: int) -> str:
         return (

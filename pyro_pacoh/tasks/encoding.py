@@ -7,9 +7,10 @@ import numpy as np
 import pandas as pd
 
 from ..errors import InputError
+from .censoring import check_censoring
 from .columns import encode_columns, spans
 from .levels import UNKNOWN, encode_levels, group, task_levels
-from .measures import check_successes, read_measure
+from .measures import check_successes, informative_rows, read_measure
 from .missing import FIT_WITH_GAPS, refuse_missing
 from .names import Locator, column, has, listing, locator
 from .schema import Schema, as_table
@@ -36,12 +37,17 @@ def many_tasks(
     """A long table's rows by task, in order of appearance. A `query` needs no targets."""
     if schema.image_shape:
         raise InputError("Images do not fit in a table. Give them as arrays, to adapt.")
-    task = task or schema.task_columns
+    task, index = task or schema.task_columns, frame.index
+    kept = np.arange(len(frame))
+    if not query:
+        kept = informative_rows(frame, dict(schema.measures), schema.y_columns)
+        frame = frame.iloc[kept] if len(kept) < len(frame) else frame
     locate = locator(frame, task)
     owners, labels = group(frame, task, locate)
     x = encode_columns(schema.inputs, frame, locate, schema.keep_missing)
     y = None if query else encode_columns(schema.targets, frame, locate, schema.keep_missing)
     fields = gather(schema, x, y, frame, owners, len(labels), locate)
+    fields |= {"rows": kept[fields["rows"]], "source_index": index}
     return fields | {"labels": labels, "labelled": True}
 
 
@@ -81,6 +87,9 @@ def gather(
     }
     if "trials" in extras and y is not None and not schema.classes:
         check_successes(y, extras["trials"], locate)
+    if "censored" in extras and y is not None:
+        name = dict(schema.measures)["censored"]
+        check_censoring(name, y.ravel(), extras["censored"], owners, locate)
     task_extras, unseen = {}, dict[int, Any]()
     if schema.pooled:
         extras["levels"] = _levels(schema, frame, locate, unseen)

@@ -41,6 +41,31 @@ def unfilled(tasks: "Tasks") -> "Tasks":
     """The inverse of `filled`."""
     if not tasks.extras and not tasks.task_extras:
         return tasks
+    tasks = _with_gaps(tasks)
+    if "starts" in tasks.task_extras:
+        return replace(tasks, x=shifted(tasks, tasks.task_extras["starts"]))
+    return tasks
+
+
+def imputed_anew(tasks: "Tasks", imputer: Imputer | None = None) -> "Tasks":
+    """Filled tasks with their gaps filled by `imputer`, or by one that they alone teach."""
+    tasks, schema, is_own = _with_gaps(tasks), tasks.schema, imputer is None
+    if imputer is None:
+        table = np.column_stack([tasks.covariates.numpy()[tasks.owners], tasks.x.numpy()])
+        imputer = Imputer.learn((*schema.covariates, *schema.inputs), table, tasks.y.numpy())
+    tasks = replace(tasks, schema=replace(schema, imputer=imputer), own_imputer=is_own)
+    return _imputed(tasks, imputer)
+
+
+def learned(tasks: "Tasks") -> "Tasks":
+    """`filled` for tasks that no fit has taught how."""
+    if not tasks.schema.keep_missing:
+        return filled(tasks)
+    tasks = _with_levels(tasks) if tasks.schema.pooled else tasks
+    return imputed_anew(_from_start(tasks) if timed_features(tasks.schema) else tasks)
+
+
+def _with_gaps(tasks: "Tasks") -> "Tasks":
     x, y, covariates = tasks.x, tasks.y, tasks.covariates
     extras, task_extras = dict(tasks.extras), dict(tasks.task_extras)
     if "gaps" in extras:
@@ -49,20 +74,15 @@ def unfilled(tasks: "Tasks") -> "Tasks":
         del extras["covariate_gaps"]
     if "covariate_gaps" in task_extras:
         covariates = covariates.masked_fill(task_extras.pop("covariate_gaps") > 0, torch.nan)
-    if "starts" in task_extras:
-        x = shifted(replace(tasks, x=x), task_extras["starts"])
-    return replace(tasks, x=x, y=y, covariates=covariates, extras=extras, task_extras=task_extras)
-
-
-def with_imputer(tasks: "Tasks") -> "Tasks":
-    """Unfilled training tasks whose schema, if it keeps missing values, has learned from them."""
-    schema = tasks.schema
-    if not schema.keep_missing:
-        return tasks
-    x = _from_start(tasks).x if timed_features(schema) else tasks.x
-    table = np.column_stack([tasks.covariates.numpy()[tasks.owners], x.numpy()])
-    imputer = Imputer.learn((*schema.covariates, *schema.inputs), table, tasks.y.numpy())
-    return replace(tasks, schema=replace(schema, imputer=imputer))
+    return replace(
+        tasks,
+        x=x,
+        y=y,
+        covariates=covariates,
+        extras=extras,
+        task_extras=task_extras,
+        own_imputer=False,
+    )
 
 
 def timed_features(schema: Schema) -> list[int]:

@@ -35,7 +35,8 @@ class Imputer:
 
     @classmethod
     def learn(cls, columns: Sequence[Column], table: np.ndarray, y: np.ndarray) -> "Imputer":
-        """Fit by EM to rows with NaN in their gaps."""
+        """Fit by EM to rows with NaN in their gaps. A column with no value is taken for 0."""
+        table, y = _with_a_value(table, 0.0), _with_a_value(np.column_stack([y]), 1.0)
         mean, stddev = np.nanmean(table, 0), np.nanstd(table, 0)
         narrow = np.array(
             [c.width <= _WIDEST_LINKED for c in columns for _ in range(c.width)], bool
@@ -50,7 +51,7 @@ class Imputer:
         # A gap is marked by a positive spread, so a constant column needs one too.
         stddev = np.where(varies, stddev, 1e-6 * np.maximum(np.abs(mean), 1))
         correlation = covariance / np.outer(spread, spread)
-        fillers = np.nanquantile(np.column_stack([y]), 0.5, axis=0, method="lower")
+        fillers = np.nanquantile(y, 0.5, axis=0, method="lower")
         return cls(
             tuple(mean.tolist()),
             tuple(stddev.tolist()),
@@ -100,6 +101,13 @@ class Imputer:
 
     def __repr__(self) -> str:
         return f"Imputer({len(self.mean)} features)"
+
+
+def _with_a_value(table: np.ndarray, value: float) -> np.ndarray:
+    """`table`, with `value` in the columns that have none, as in a part of some tasks."""
+    if not len(table):
+        return np.full((1, table.shape[1]), value)
+    return np.where(np.isnan(table).all(0), value, table)
 
 
 def _em(z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -11,7 +11,7 @@ import torch
 from ..errors import InputError
 from .columns import Column, spans
 from .conforming import recoded
-from .filling import filled, own_levels, starts_of, timed_features, unfilled, with_imputer
+from .filling import filled, learned, own_levels, starts_of, timed_features, unfilled
 from .levels import UNKNOWN, keys
 from .names import fold, key, listing, matches, positions_by_key, show
 from .schema import Schema
@@ -34,7 +34,7 @@ def join(first: "Tasks", second: "Tasks", merge: bool) -> "Tasks":
                 "together, use join with merge=True. If not, give them different labels."
             )
         both = merged(both, pd.factorize(keys(both.labels))[0])
-    return filled(both if schema.imputer else with_imputer(both))
+    return learned(both)
 
 
 def with_points(first: "Tasks", second: "Tasks") -> "Tasks":
@@ -42,7 +42,8 @@ def with_points(first: "Tasks", second: "Tasks") -> "Tasks":
     if len(first) != len(second):
         raise InputError(f"There are {len(first)} tasks, but points for {len(second)}.")
     both = stacked([unfilled(first), recoded(unfilled(second), first.schema)])
-    return filled(merged(both, np.tile(np.arange(len(first)), 2)))
+    both = merged(both, np.tile(np.arange(len(first)), 2))
+    return learned(both) if first.own_imputer else filled(both)
 
 
 def stacked(parts: Sequence["Tasks"]) -> "Tasks":
@@ -135,7 +136,7 @@ def _common_schema(first: "Tasks", second: "Tasks") -> Schema:
             f"These tasks have {listing(ours[part])} as {part}, but the others have "
             f"{listing(theirs[part])}. Build both with the same columns."
         )
-    common = replace(
+    return replace(
         own,
         inputs=_extended(own.inputs, other.inputs),
         targets=_extended(own.targets, other.targets),
@@ -143,8 +144,6 @@ def _common_schema(first: "Tasks", second: "Tasks") -> Schema:
         pooled=_extended(_extended(own.pooled, _pooled_in(first)), _pooled_in(second)),
         keep_missing=own.keep_missing or other.keep_missing,
     )
-    same_features = (common.inputs, common.covariates) == (own.inputs, own.covariates)
-    return common if same_features else replace(common, imputer=None)
 
 
 def _parts(schema: Schema) -> dict[str, list[str]]:

@@ -10,8 +10,9 @@ from ..errors import InputError
 from .columns import Column
 from .encoding import Fields, as_long_table, many_tasks
 from .levels import group, labels_of, learn_pooled
+from .measures import informative_rows
 from .missing import complete_rows, report_dropped
-from .names import Locator, column, locator
+from .names import Locator, column, listing, locator
 from .roles import Roles
 from .schema import Schema
 
@@ -25,13 +26,20 @@ def fields_from_frame(table: Any, roles: Roles, drop_missing: bool, keep_missing
     columns = {name: column(whole, name).array for name in roles.names}
     frame = pd.DataFrame(columns, index=whole.index, copy=False)
 
+    rows = informative_rows(frame, roles.measures, roles.y)
+    if not len(rows):
+        raise InputError(
+            "Every row has weight 0, no trials or no exposure, so there is nothing to learn from. "
+            f"Check the column {listing(roles.measures.values())}."
+        )
+    frame = frame.iloc[rows] if len(rows) < len(frame) else frame
     vital = [*roles.task, *roles.measures.values()]
     kept = complete_rows(frame, locator(frame, roles.task), drop_missing, keep_missing, vital)
     if len(kept) < len(frame):
         report_dropped(labels_of(frame, roles.task), kept)
         frame = frame.iloc[kept]
     fields = many_tasks(_learn_schema(frame, roles, keep_missing), frame)
-    return fields | {"rows": kept[fields["rows"]], "source_index": whole.index}
+    return fields | {"rows": rows[kept][fields["rows"]], "source_index": whole.index}
 
 
 def learn_columns(

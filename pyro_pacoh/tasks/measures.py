@@ -1,6 +1,6 @@
 """The columns that say how a row was measured."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -28,6 +28,26 @@ _ALLOWED: dict[str, tuple[str, Callable[[np.ndarray], np.ndarray]]] = {
     "stderr": ("a number from 0 up", lambda v: v >= 0),
     "censored": ("'left', 'none' or 'right', or -1, 0 or 1", np.isfinite),
 }
+
+
+def informative_rows(
+    frame: pd.DataFrame, measures: Mapping[str, str], targets: Sequence[str]
+) -> np.ndarray:
+    """The positions of the rows whose likelihood is not 1 whatever the model.
+
+    The others have weight 0, no trials or no exposure. They are left out before anything else is
+    read, so that their other cells may hold anything. A count above 0 in no trials or no time is
+    a mistake, so its row stays to be refused.
+    """
+    void = np.zeros(len(frame), bool)
+    for role in ("weights", *REQUIRED):
+        if role in measures and has(frame, measures[role]):
+            is_zero = _numbers(role, column(frame, measures[role])) == 0
+            for name in targets if role in REQUIRED else ():
+                if has(frame, name):
+                    is_zero &= ~(_numbers("y", column(frame, name)) > 0)
+            void |= is_zero
+    return np.flatnonzero(~void)
 
 
 def read_measure(

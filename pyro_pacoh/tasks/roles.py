@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from os import PathLike
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from ..errors import InputError, warn
 from .files import ReadOptions, read_table
-from .measures import ROLES
+from .measures import ROLES, informative_rows
 from .missing import is_missing
 from .names import Names, as_list, column, key, listing, locator, matches, positions_by_key, show
 
@@ -110,9 +111,16 @@ class Roles:
                     f"Column {name!r} has 'NA', which is read as a level. If it marks a missing "
                     "value, name it in missing=."
                 )
-        if ordered is None:
+        target = column(frame, self.y[0])
+        if not isinstance(target.dtype, pd.CategoricalDtype) and ordered is None:
             return frame
-        target = _in_order(column(frame, self.y[0]), as_list(ordered), frame)
+        # A file declares no classes, so one that only rows without information have is none.
+        is_used = np.zeros(len(frame), bool)
+        is_used[informative_rows(frame, self.measures, self.y)] = True
+        if ordered is not None:
+            target = _in_order(target.where(is_used), as_list(ordered), frame)
+        elif not is_used.all() and not target.cat.ordered:
+            target = target.where(is_used).cat.remove_unused_categories()
         return frame.assign(**{self.y[0]: target})
 
 

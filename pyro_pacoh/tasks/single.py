@@ -14,7 +14,7 @@ from .columns import is_anonymous, spans
 from .encoding import Fields, gather, no_covariates, read_covariates, require_descriptions
 from .filling import timed_features
 from .levels import UNKNOWN, UNNAMED, encode_levels, group
-from .measures import NEUTRAL
+from .measures import NEUTRAL, informative_rows
 from .missing import is_missing
 from .names import Locator, column, has, key, listing, locator, matches
 from .schema import Schema, as_table, encode, holds
@@ -41,6 +41,10 @@ def one_task(
         raise InputError("x and y have the same rows in another order. Pass y.loc[x.index].")
     x = _unless_numbered_row(schema, x)
     table = as_table(x, schema.x_columns or schema.y_columns, "x", schema.y_columns)
+    if table is not None and not query and len(table):
+        kept = informative_rows(table, dict(schema.measures), schema.y_columns if y is None else ())
+        if len(kept) < len(table):
+            return _without_void_rows(schema, table, y, covariates, kept, continues, start)
     labelled = holds(table, schema.task_columns)
     locate = None if table is None else locator(table, schema.task_columns * labelled)
     inputs = schema.encode_x(x if table is None else table, locate, schema.keep_missing).numpy()
@@ -79,6 +83,27 @@ def one_task(
         fields["x"][:, timed] += starts
         fields["task_extras"]["starts"] = starts[None]
     return fields
+
+
+def _without_void_rows(
+    schema: Schema,
+    table: pd.DataFrame,
+    y: Any,
+    covariates: Any,
+    kept: np.ndarray,
+    continues: bool,
+    start: torch.Tensor | None,
+) -> Fields:
+    if y is not None:
+        if len(y) != len(table):
+            raise InputError(
+                f"There are {len(y)} targets for {len(table)} rows of x. Give one a row."
+            )
+        y = y.iloc[kept] if isinstance(y, pd.Series | pd.DataFrame) else as_array(y, "y")[kept]
+    if not len(kept) and covariates is None and schema.covariates and not continues:
+        covariates = table
+    fields = one_task(schema, table.iloc[kept], y, covariates, continues=continues, start=start)
+    return fields | {"rows": kept[fields["rows"]], "source_index": table.index}
 
 
 def neutral_fields(schema: Schema, x: Any, covariates: torch.Tensor | None) -> Fields:

@@ -40,7 +40,7 @@ class Task:
         """This task as `Tasks`, like those of its `source`."""
         assert self.source is not None
         tasks, position = self.source
-        one = tasks[[position]]
+        one = tasks.conform(tasks.schema)[[position]]
         return replace(
             one,
             x=self.x,

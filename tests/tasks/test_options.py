@@ -20,7 +20,7 @@ FRAME = pd.DataFrame(
         "school": [7, 8, 7, 9, 8, 9],
         "years": [0.5, 1, 2, 1, 1, 3],
         "size": [5, 6, 7, 8, 9, 10],
-        "w": [1, 2, 0, 1, 1, 0.5],
+        "w": [1, 2, 3, 1, 1, 0.5],
         "se": [0.1, 0.2, 0.3, 0.4, 0.5, 0],
         "limit": ["left", "none", "Right", "none", "none", "left"],
         "y": [1.0, 2, 3, 4, 5, 6],
@@ -144,10 +144,11 @@ def test_every_way_in_gives_the_same_batch(tmp_path):
     FRAME.to_csv(tmp_path / "table.csv", index=False, sep=";", decimal=",")
     read = Tasks.read(tmp_path / "table.csv", task="id", **ALL)
     apart = build(FRAME.iloc[[0, 1, 2, 4]], **ALL)
+    whole = tasks.conform(tasks.schema)  # whose parts keep its imputation
     assert_same(read, tasks)
-    assert_same(apart.conform(tasks.schema), tasks[:2])
+    assert_same(apart.conform(tasks.schema), whole[:2])
     assert_same(build(tasks.to_frame(), **ALL), tasks)
-    assert_same(Tasks.one(tasks.schema, FRAME[FRAME["id"] == "b"]), tasks[[1]])
+    assert_same(Tasks.one(tasks.schema, FRAME[FRAME["id"] == "b"]), whole[[1]])
     context, query = tasks.split_points(1, by="order")
     assert_same(context.with_points(query), tasks)
 
