@@ -88,8 +88,10 @@ def count_or_fraction(text: str) -> float:
     return int(text) if text.isdigit() else float(text)
 
 
-def check_output(out: Path | None, *inputs: Path) -> None:
-    """Refuse, before the work is done, a file that cannot or must not be written."""
+def check_output(out: Path | None, kind: str, *inputs: Path) -> None:
+    """Refuse, before the work is done, a file that cannot or must not be written as a `kind`."""
+    from ..tasks.files import kind_of
+
     if out is None:
         return
     if out.is_dir():
@@ -100,6 +102,11 @@ def check_output(out: Path | None, *inputs: Path) -> None:
         raise InputError(f"You may not write to {out}. Give another --out.")
     if out.is_file() and any(source.exists() and out.samefile(source) for source in inputs):
         raise InputError(f"{out} is an input, and would be overwritten. Give another --out.")
+    if out.is_file() and out.stat().st_size and (found := kind_of(out)) != kind:
+        raise InputError(
+            f"{out} is {f'a {found}' if found else f'not a {kind}'}, and would be replaced by a "
+            f"{kind}. Give another --out, or delete it first."
+        )
 
 
 def probability(text: str) -> float:

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from ..api.entry import load
 
-    check_output(args.out, args.prior, args.table)
+    check_output(args.out, "prior", args.prior, args.table)
     posterior = load(args.prior)
     tasks, options = read_fresh(args, posterior.schema)
     calibrated = posterior.calibrate(tasks, **options)

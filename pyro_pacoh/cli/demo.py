@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    check_output(args.out)
+    check_output(args.out, "picture")
     if args.out.suffix.lower() not in (".png", ".pdf", ".svg"):
         raise InputError("The picture's name must end in .png, .pdf or .svg. Give another --out.")
     print("Learning a prior from 20 sinusoids of 5 points each.", flush=True)
@@ -37,6 +37,8 @@ def run(args: argparse.Namespace) -> None:
     import pandas as pd
 
     import pyro_pacoh as pacoh
+
+    from ..tasks.files import replacing
 
     environment = pacoh.datasets.Sinusoid()
     tasks, episodes = environment.tasks(seed=args.seed), environment.episodes(seed=args.seed)
@@ -52,7 +54,8 @@ def run(args: argparse.Namespace) -> None:
     table = pd.DataFrame(scores).T[list(_SCORES)].rename(columns=_SCORES)
     print("\nOn 100 new tasks, each predicted from 5 of its points:\n")
     print(table.to_string(float_format="{:.3f}".format, col_space=14))
-    _picture(posteriors, episodes).savefig(args.out, dpi=130)
+    with replacing(args.out) as file:
+        _picture(posteriors, episodes).savefig(file, format=args.out.suffix[1:].lower(), dpi=130)
     print(f"\nSaved a picture of {_TASKS_SHOWN} of them to {args.out}.")
 
 

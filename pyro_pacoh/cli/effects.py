@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> None:
     from ..tasks.files import write_table
     from .tables import read_tasks
 
-    check_output(args.out, args.prior, *filter(None, [args.table]))
+    check_output(args.out, "table", args.prior, *filter(None, [args.table]))
     posterior = load(args.prior)
     tasks = args.table and read_tasks(args, posterior.schema)
     effects = posterior.effects(args.level, tasks=tasks, average=args.average)

@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
     from ..tasks.files import write_table
     from .tables import read_tasks
 
-    check_output(args.out, args.prior, args.table)
+    check_output(args.out, "table", args.prior, args.table)
     posterior = load(args.prior)
     tasks = read_tasks(args, posterior.schema)
     scores = posterior.evaluate(

@@ -96,7 +96,7 @@ def run(args: argparse.Namespace) -> None:
     from ..fitting import digest
     from .tables import read_tasks
 
-    check_output(args.out, *filter(None, (args.table, args.reference, *args.join)))
+    check_output(args.out, "prior", *filter(None, (args.table, args.reference, *args.join)))
     settings = {name: getattr(args, name) for name in _SETTINGS if getattr(args, name) is not None}
     given = [name for name in (*OPTIONS, *_SETTINGS) if getattr(args, name) is not None]
     if args.resume and (kept := given + ["start_from"] * bool(args.start_from)):

@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> None:
     from ..tasks.schema import holds
     from .tables import read_episodes, task_columns
 
-    check_output(args.out, args.prior, *filter(None, (args.table, args.context)))
+    check_output(args.out, "table", args.prior, *filter(None, (args.table, args.context)))
     posterior = load(args.prior)
     schema = posterior.schema
     table, context, queries = read_episodes(args, schema)

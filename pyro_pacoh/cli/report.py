@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
     from ..reporting.page import report
     from .tables import read_tasks
 
-    check_output(args.out, args.prior, *filter(None, (args.table, args.held_out)))
+    check_output(args.out, "report", args.prior, *filter(None, (args.table, args.held_out)))
     posterior = load(args.prior)
     tasks, held_out = (
         table and read_tasks(args, posterior.schema, table) for table in (args.table, args.held_out)

@@ -2,6 +2,7 @@
 
 from .options import ReadOptions
 from .reading import Table, read_table
-from .writing import replacing, write_table
+from .replacing import kind_of, replacing
+from .writing import write_table
 
-__all__ = ["ReadOptions", "Table", "read_table", "replacing", "write_table"]
+__all__ = ["ReadOptions", "Table", "kind_of", "read_table", "replacing", "write_table"]

@@ -1,43 +1,19 @@
-"""Writing a file whole or not at all, and a table so that a spreadsheet shows its text as text."""
+"""Writing a table so that a spreadsheet shows its text as text."""
 
 import io
 import os
 import re
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import pandas as pd
 
 from ...errors import InputError, require
 from .numbers import is_number
+from .replacing import replacing
 
 _MAX_SHEET_ROWS = 1_048_575
 _FORMULA = re.compile(r"\s*'*[-+=@]")
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is whole. An `OSError` names `path`."""
-    target = path.resolve()
-    draft = target.parent / f".{uuid.uuid4().hex}.tmp"
-    try:
-        if path.exists() and not path.is_file():  # a pipe or a device, which must not be replaced
-            with path.open("wb") as file:
-                yield file
-            return
-        with draft.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror or str(error), str(path)) from None
-    finally:
-        with suppress(OSError):  # there is none, or its folder is at fault
-            draft.unlink()
 
 
 def write_table(
