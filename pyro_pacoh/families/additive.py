@@ -30,16 +30,23 @@ class Additive(Mean):
 
 @dataclass(frozen=True, repr=False)
 class Varying(Kernel):
-    """Each task has its own coefficients for these terms, independent and of learned spreads."""
+    """Each task has its own coefficients for these terms, independent and of learned spreads.
+
+    If `tied`, the coefficients of one term, such as a category's levels, have one spread.
+    """
 
     terms: tuple[Term, ...]
+    tied: bool = False
 
     def hyper_prior(self, sizes: Sizes) -> Tree:
-        medians = scales(self.terms)
+        medians = [term.scale for term in self.terms] if self.tied else scales(self.terms)
         return {"amplitude": sizes.positive(medians, 1.5, len(medians))}
 
     def __call__(self, values: Tree, a: Points, b: Points) -> Tensor:
-        u, v = both(lambda points: design(self.terms, points.x) * values["amplitude"], a, b)
+        spread = values["amplitude"]
+        if self.tied:
+            spread = spread[[i for i, term in enumerate(self.terms) for _ in range(term.size)]]
+        u, v = both(lambda points: design(self.terms, points.x) * spread, a, b)
         return u @ v.mT
 
     def __repr__(self) -> str:
@@ -68,11 +75,14 @@ class Serial(Kernel):
         position: of that input.
         start: where the walk begins.
         clock: added to the input, so that things can change faster at some times than at others.
+        local_trend: the smooth departures are Matérn 3/2, whose slope drifts and fades as in a
+            damped trend. Otherwise they are squared exponential.
     """
 
     position: int
     start: float
     clock: Mean | None = None
+    local_trend: bool = False
 
     def hyper_prior(self, sizes: Sizes) -> Tree:
         tree = {
@@ -90,11 +100,13 @@ class Serial(Kernel):
         gap = (s - t.mT).abs()
         rough, smooth, walk = values["amplitude"].square().unbind()
         rate, smooth_rate = values["lengthscale"].reciprocal().unbind()
-        return (
-            rough * (gap * -rate).exp()
-            + smooth * (gap.square() * (smooth_rate.square() / -2)).exp()
-            + walk / 2 * (s.abs() + t.mT.abs() - gap)
-        )
+        if self.local_trend:
+            lag = gap * -smooth_rate
+            correlation = (1 - lag) * lag.exp()
+        else:
+            correlation = (gap.square() * (smooth_rate.square() / -2)).exp()
+        walked = s.abs() + t.mT.abs() - gap
+        return rough * (gap * -rate).exp() + smooth * correlation + walk / 2 * walked
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,11 @@ from torch import Tensor
 
 from ..settings import Settings
 
+# The days from 1 January 2000 to the start of each month of four years, after which they repeat.
+_MONTH_STARTS = (
+    (np.datetime64("2000-01") + np.arange(49) - np.datetime64("2000-01-01")).astype(float).tolist()
+)
+
 
 class Basis(Settings, ABC):
     """Functions of the inputs, scaled so that standard normal coefficients give a sum near ±1."""
@@ -86,6 +91,85 @@ class Wave(Basis):
     def __call__(self, x: Tensor) -> Tensor:
         angle = x[..., self.position] * (2 * math.pi / self.period)
         return torch.stack([angle.sin(), angle.cos()], -1)
+
+
+@dataclass(frozen=True)
+class Walk(Basis):
+    """A random walk of unit variance a unit of time, straight between `knots` and level outside."""
+
+    position: int
+    knots: tuple[float, ...]
+
+    @property
+    def size(self) -> int:
+        return len(self.knots) - 1
+
+    def __call__(self, x: Tensor) -> Tensor:
+        knots = x.new_tensor(self.knots)
+        return _steps(x[..., self.position], knots) * knots.diff().sqrt()
+
+
+@dataclass(frozen=True)
+class Trend(Basis):
+    """A local trend: its slope takes a random step between two `knots`, which fades in `memory`."""
+
+    position: int
+    knots: tuple[float, ...]
+    memory: float
+
+    @property
+    def size(self) -> int:
+        return len(self.knots) - 1
+
+    def __call__(self, x: Tensor) -> Tensor:
+        knots = x.new_tensor(self.knots)
+        since = (x[..., self.position, None] - (knots[1:] + knots[:-1]) / 2).relu()
+        return (since / -self.memory).expm1() * (-self.memory * knots.diff().sqrt())
+
+
+@dataclass(frozen=True)
+class Shocks(Basis):
+    """An effect of its own at each of `knots`, as for each date. It is straight between them."""
+
+    position: int
+    knots: tuple[float, ...]
+
+    @property
+    def size(self) -> int:
+        return len(self.knots)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        k = self.knots
+        knots = x.new_tensor((2 * k[0] - k[1], *k, 2 * k[-1] - k[-2]))
+        return -_steps(x[..., self.position], knots).diff()
+
+
+def _steps(time: Tensor, knots: Tensor) -> Tensor:
+    """How much of each span between two knots has passed."""
+    return ((time[..., None] - knots[:-1]) / knots.diff()).clamp(0, 1)
+
+
+@dataclass(frozen=True)
+class Months(Basis):
+    """An indicator for each month of the calendar, from 1901 to 2099.
+
+    Args:
+        origin, unit: the input is (days since 1 January 2000 − origin)/unit.
+    """
+
+    position: int
+    origin: float
+    unit: float
+
+    @property
+    def size(self) -> int:
+        return 12
+
+    def __call__(self, x: Tensor) -> Tensor:
+        # The margin keeps a local midnight in its day when the clocks change.
+        day = (self.origin + self.unit * x[..., self.position, None] + 0.05) % _MONTH_STARTS[-1]
+        passed = (day >= x.new_tensor(_MONTH_STARTS[1:])).sum(-1, keepdim=True)
+        return (passed % 12 == torch.arange(12, device=x.device)).to(x)
 
 
 @dataclass(frozen=True)

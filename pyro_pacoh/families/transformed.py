@@ -21,9 +21,11 @@ _LARGEST_WHOLE_TASK = 48
 
 @dataclass(frozen=True)
 class Logarithm(Settings):
-    """Maps an input v, in the data's units, to (ln max(v + offset, least) − centre)/spread.
+    """Maps an input v, in the data's units, to (ln(v + offset) − centre)/spread.
 
-    `position` counts the encoded inputs, and then the covariates.
+    Attributes:
+        position: counts the encoded inputs, and then the covariates.
+        least, slope: below `least` the logarithm goes on as a straight line of this slope.
     """
 
     position: int
@@ -31,9 +33,11 @@ class Logarithm(Settings):
     least: float
     centre: float
     spread: float
+    slope: float = 0.0
 
     def __call__(self, v: Tensor) -> Tensor:
-        return ((v + self.offset).clamp(min=self.least).log() - self.centre) / self.spread
+        above = (v + self.offset).clamp(min=self.least)
+        return (above.log() + self.slope * (v + self.offset - above) - self.centre) / self.spread
 
 
 @dataclass(frozen=True, repr=False)

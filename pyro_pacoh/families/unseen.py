@@ -1,0 +1,68 @@
+"""What a mean that was learned from past tasks may do where they had no rows.
+
+The data say nothing of it, so these kernels have no hyper-parameters. They are zero within the
+training range, and widen the forecasts outside it.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .kernels import Kernel, both
+from .parts import Points, Tree
+
+
+@dataclass(frozen=True)
+class Future(Kernel):
+    """The course after the time `last` of the terms `Walk`, `Trend` and `Shocks`, at these scales.
+
+    Args:
+        step: the usual time between two dates.
+        memory: that of the trend.
+    """
+
+    position: int
+    last: float
+    step: float
+    walk: float = 0.0
+    trend: float = 0.0
+    memory: float = 1.0
+    shocks: float = 0.0
+
+    def __call__(self, values: Tree, a: Points, b: Points) -> Tensor:
+        s, t = both(lambda points: (points.x[..., self.position, None] - self.last).relu(), a, b)
+        t = t.mT
+        earlier, gap = torch.minimum(s, t), (s - t).abs()
+        # The integral, over the slope's steps up to the earlier time, of their effects at both.
+        near, faded = (gap / -self.memory).exp(), -(earlier / -self.memory).expm1()
+        trend = earlier - self.memory * faded * (1 + near * faded / 2)
+        shocks = (1 - gap / self.step).relu() * (s / self.step).clamp(max=1)
+        return (
+            self.walk**2 * earlier
+            + (self.trend * self.memory) ** 2 * trend
+            + self.shocks**2 * shocks * (t / self.step).clamp(max=1)
+        )
+
+
+@dataclass(frozen=True)
+class Beyond(Kernel):
+    """Below `lows` and above `highs`, the inputs at `positions` have further, unknown slopes.
+
+    Args:
+        slopes: their standard deviations.
+    """
+
+    positions: tuple[int, ...]
+    lows: tuple[float, ...]
+    highs: tuple[float, ...]
+    slopes: tuple[float, ...]
+
+    def __call__(self, values: Tree, a: Points, b: Points) -> Tensor:
+        def distances(points: Points) -> Tensor:
+            x = points.x[..., list(self.positions)]
+            lows, highs, slopes = map(x.new_tensor, (self.lows, self.highs, self.slopes))
+            return torch.cat([slopes * (lows - x).relu(), slopes * (x - highs).relu()], -1)
+
+        u, v = both(distances, a, b)
+        return u @ v.mT
