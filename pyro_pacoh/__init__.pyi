@@ -37,6 +37,7 @@ from .families.pretrained.classifier import ImageClassifier as ImageClassifier
 from .families.pretrained.classifier import TextClassifier as TextClassifier
 from .families.pretrained.image_encoder import ImageEncoder as ImageEncoder
 from .families.pretrained.text_encoder import TextEncoder as TextEncoder
+from .inference.corrected import CorrectedLaplace as CorrectedLaplace
 from .inference.guides import AutoVI as AutoVI
 from .inference.guides import Guide as Guide
 from .inference.laplace import Laplace as Laplace

@@ -7,9 +7,9 @@ import pandas as pd
 
 from ..errors import ApproximationWarning, warn
 from ..inference import approximation, quality
+from ..inference.laplace import is_vague, near_the_mode
 from ..inference.method import Schedule
 from ..inference.names import MethodLike, method_named
-from ..inference.preconditioning import is_vague, near_the_mode
 from ..inference.target import Target
 from ..inference.training import Watch, begin, train
 from ..posterior.summary import summarise
@@ -79,6 +79,10 @@ def infer(
 def _caveat(result: approximation.Approximation, target: Target, schedule: Schedule) -> str | None:
     if result.method.is_sampler:
         return quality.unmixed([result], schedule)
+    if result.method.stops_itself and (caveat := quality.stopped_short(result)):
+        return caveat
+    if "misfit" in result.history:
+        return quality.not_gaussian(result)
     if target.size > quality.MOST_TO_COMPARE or target.is_noisy():
         return quality.still_climbing(result, by_history=True)
     return quality.inaccurate([result], target, weigh=target.size <= quality.MOST_TO_WEIGH)

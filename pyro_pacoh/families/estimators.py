@@ -44,6 +44,8 @@ class Variational(Evidence):
 
     rounds: int = 6
 
+    is_smooth = True
+
     def __post_init__(self) -> None:
         check_count("rounds", self.rounds)
 

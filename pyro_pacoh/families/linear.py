@@ -158,7 +158,8 @@ class Linear(LatentGaussian):
         if not self.is_exact:
             points, most = (128, 16) if self.latent_shape else (256, 128)
         batch_size = min(most, max(4, round(points / tasks.sizes.mean())))
-        return Defaults((SVGD(particles=16),), 500, 0.05, batch_size, span=(0.4, 8.0))
+        work = len(tasks.x) * self.points_a_row**2 * (self._width + (0 if self.is_exact else 20))
+        return Defaults((SVGD(particles=16),), 500, 0.05, batch_size, work=work, span=(0.4, 8.0))
 
     @property
     def hypotheses(self) -> Hypotheses:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..errors import InputError, warn
@@ -23,7 +24,6 @@ from ..posterior.fingerprints import remember
 from ..posterior.fit import Fit
 from ..posterior.guards import UNFINISHED, is_finished
 from ..posterior.scores import as_episodes
-from ..posterior.state import draw_from
 from ..runtime.isolation import child_seed, isolated
 from ..runtime.jobs import finished
 from ..tasks import Episodes, Tasks
@@ -82,6 +82,8 @@ def advance(posterior: Fit, options: Options) -> Fit:
         if not posterior.chains[0].state.step:
             raise
         return _interrupted(posterior, posterior.steps)
+    if all(posterior.method.has_converged(chain.state) for chain in posterior.chains):
+        posterior = replace(posterior, schedule=replace(posterior.schedule, steps=posterior.steps))
     posterior = _checked(with_best_adaptation(posterior, options.validation))
     if options.checkpoint is not None:  # early stopping may have gone back to an earlier state
         storage.save(posterior, options.checkpoint)
@@ -110,6 +112,7 @@ def target_of(
         shard=own_shard(posterior.batch_size) if distributed else None,
     )
     target = Target.of(meta, frame, vectorize=model.hypotheses.can_vectorize)
+    target = replace(target, points=len(meta.tasks.x))
     return averaged(target) if distributed else target
 
 
@@ -188,7 +191,9 @@ def _with_priors(posterior: Fit) -> Fit:
     particles = posterior.method.particles * len(begun)
     with isolated(posterior.seed):
         usual = posterior.model.defaults(cast(Tasks, posterior.tasks)).priors
-        return replace(posterior, priors=draw_from(begun, max(usual, particles)))
+        count = max(usual, particles)
+        priors = [chain.representatives(-(-count // len(begun))) for chain in begun]
+    return replace(posterior, priors=torch.cat(priors)[:count])
 
 
 def _checked(posterior: Fit) -> Fit:

@@ -112,9 +112,9 @@ def options_of(posterior: Fit, count: int) -> dict[str, Any]:
         "objective": posterior.objective,
         "lam": temperatures.lam * count / temperatures.tasks,
         "beta": temperatures.beta,
-        "steps": schedule.steps,
+        "steps": None if method.stops_itself else schedule.steps,
         "stop_after": None
-        if method.is_sampler
+        if method.needs_fixed_target
         else max(1, *(c.state.step for c in posterior.chains)),
         "learning_rate": schedule.learning_rate,
         "decay": schedule.decay,

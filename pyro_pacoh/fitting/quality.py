@@ -31,6 +31,14 @@ def whole_target(posterior: Fit, frame: tuple[Tensor, Tensor]) -> Target:
     return target_of(replace(posterior, batch_size=posterior.temperatures.tasks), NUTS(), frame)
 
 
+def needs_a_sampler(posterior: Fit) -> bool:
+    """Whether a finished fit is a Gaussian that does not match, and NUTS can take its place."""
+    if posterior.interrupted or not quality.not_gaussian(posterior.chains[0]):
+        return False
+    with isolated(0):
+        return posterior.model.defaults(cast(Tasks, posterior.tasks)).affords_a_sampler
+
+
 def warn_if_poor(posterior: Fit) -> Fit:
     """The fit, after a warning if its run is complete but its approximation is not good."""
     if isinstance(posterior, Stack):
@@ -65,6 +73,10 @@ def _caveat(posterior: Fit, tasks: Tasks) -> str | None:
     chain, schedule, model = posterior.chains[0], posterior.schedule, posterior.model
     if chain.method.is_sampler:
         return quality.unmixed(posterior.chains, schedule)
+    if chain.method.stops_itself and (caveat := quality.stopped_short(chain)):
+        return caveat
+    if "misfit" in chain.history:
+        return quality.not_gaussian(chain)
     usual, size = posterior.objective.adjust(model.defaults(tasks)), chain.centre.shape[-1]
     share = schedule.steps * schedule.learning_rate / (usual.steps * usual.learning_rate)
     can_compare = (
@@ -73,12 +85,12 @@ def _caveat(posterior: Fit, tasks: Tasks) -> str | None:
         and size <= quality.MOST_TO_WEIGH
         and len(tasks.x) <= _POINTS_TO_COMPARE
     )
-    is_short = min(share, schedule.steps / usual.steps) < _SHORT
+    is_short = not chain.method.stops_itself and min(share, schedule.steps / usual.steps) < _SHORT
     if is_short and (caveat := quality.still_climbing(chain, by_history=not can_compare)):
         return caveat
     # A ready model's particles are there to predict; `effects` has its intervals.
-    is_read = usual.is_interpreted or chain.method.has_density
-    if not can_compare or not (is_read or round(share, 6) < 1):
+    is_read = usual.is_interpreted or (chain.method.has_density and not chain.method.stops_itself)
+    if not can_compare or not (is_read or (round(share, 6) < 1 and not chain.method.stops_itself)):
         return None
     target = whole_target(posterior, (chain.centre, chain.spread))
     weigh = len(tasks.x) <= _POINTS_TO_WEIGH

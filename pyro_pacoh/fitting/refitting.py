@@ -65,7 +65,7 @@ def refit(earlier: Fit, tasks: Tasks, given: Mapping[str, Any]) -> Fit:
         _FRESH, (max(start.schedule.steps, earlier.schedule.steps), earlier.schedule.learning_rate)
     )
     own_steps, own_rate = steps, rate
-    if all(carried) and not start.method.is_sampler:
+    if all(carried) and not start.method.needs_fixed_target:
         is_whole = has_same_units and is_finished(earlier) and (places >= 0).float().mean() > 0.9
         own_steps = max((_WHOLE if is_whole else _IN_PART) * steps, min(steps, _LEAST_STEPS))
         if is_whole:

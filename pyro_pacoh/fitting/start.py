@@ -1,6 +1,7 @@
 """Starting a fit: the model, the objective and the method, put together with their defaults."""
 
 import hashlib
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
@@ -10,12 +11,13 @@ import numpy as np
 import torch
 
 from ..errors import InputError, ModelError
+from ..inference.laplace import is_vague, near_the_mode
 from ..inference.method import Method, Schedule
 from ..inference.names import MethodLike, method_named
-from ..inference.preconditioning import is_vague, near_the_mode
 from ..inference.target import frame_of
 from ..inference.training import begin
 from ..model.base import Model
+from ..model.defaults import is_small
 from ..model.objectives import Objective, objective_named
 from ..model.temperatures import Temperatures
 from ..posterior.fingerprints import remember
@@ -27,7 +29,7 @@ from ..settings import Settings, check_count
 from ..tasks import Scaling, Tasks
 from ..tasks.names import listing
 from .chains import Options, advance, target_of
-from .quality import has_smooth_density, warn_if_poor, whole_target
+from .quality import has_smooth_density, needs_a_sampler, warn_if_poor, whole_target
 from .sharding import agreed_seed
 
 
@@ -72,7 +74,11 @@ def fit(model: Model | Learner, tasks: Tasks, choices: Choices, options: Options
     """Start the chains and run them."""
     if isinstance(model, Learner):
         return model.fit(tasks, choices, options)
-    return advance(prepare(model, tasks, choices, options), options)
+    found = advance(prepare(model, tasks, choices, options), options)
+    if choices.method is None and needs_a_sampler(found):
+        choices = replace(choices, method="nuts", seed=found.seed)
+        return advance(prepare_bound(found.model, tasks, choices, options), options)
+    return found
 
 
 def prepare(model: Model, tasks: Tasks, choices: Choices, options: Options) -> Fit:
@@ -98,8 +104,11 @@ def prepare_bound(model: Model, tasks: Tasks, choices: Choices, options: Options
         objective = model.default_objective() if choices.objective is None else choices.objective
         objective = objective_named(objective).complete(model, tasks, choices.context_size)
         defaults = objective.adjust(defaults)
-        is_small = defaults.is_small and has_smooth_density(objective)
-        usual = "nuts" if is_small and _is_open(choices, options) else defaults.methods[0]
+        if not has_smooth_density(objective):
+            defaults = replace(defaults, work=math.inf)
+        centre, spread = (vector.to(**model.data.like) for vector in frame_of(model.hyper_prior))
+        size = centre.numel()
+        usual = defaults.method(size) if _is_open(choices, options) else defaults.methods[0]
         method = method_named(_given(choices.method, usual), defaults.methods)
         chains = _given(choices.chains, method.chains)
         check_count("chains", chains)
@@ -128,11 +137,10 @@ def prepare_bound(model: Model, tasks: Tasks, choices: Choices, options: Options
             },
             tasks=tasks,
         )
-        centre, spread = (vector.to(**model.data.like) for vector in frame_of(model.hyper_prior))
         target = replace(target_of(posterior, method, (centre, spread)), jitter=defaults.jitter)
         seeds = (child_seed(seed, chain) for chain in range(chains))
         starts = tuple(begin(model.hyper_prior, target, method, each) for each in seeds)
-        if method.is_movable and is_small and is_vague(spread):
+        if method.is_movable and is_small(size, defaults.work) and is_vague(spread):
             whole = whole_target(posterior, (centre, spread))
             starts = tuple(near_the_mode(each, whole, i > 0) for i, each in enumerate(starts))
     if isinstance(scaling, Tasks):

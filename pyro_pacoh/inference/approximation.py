@@ -44,6 +44,11 @@ class Approximation:
             log_density = log_density - self.spread.log().sum()
         return self.centre + self.spread * u, log_density
 
+    def representatives(self, count: int) -> Tensor:
+        """Up to `count` vectors z that stand for the whole better than independent draws would."""
+        u = self.method.representatives(self.state.parameters, self.centre.shape[-1], count)
+        return self.centre + self.spread * u
+
     def sample(self, count: int = 1000, seed: int | None = None) -> Sites:
         """The sites' values, along a first axis: `count` draws, or all particles if fewer."""
         check_count("count", count)

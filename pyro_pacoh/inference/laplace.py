@@ -1,159 +1,228 @@
-"""The Gaussian at the mode, found by a quasi-Newton method."""
+"""The Gaussian at the mode: as a method, and as the start of other methods."""
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..runtime.isolation import seeded
-from .method import Method, Schedule, State, Statistics, finite_ascent
-from .target import Target
+from .approximation import Approximation
+from .method import Method, Schedule, State, Statistics, check_fixed_target, finite_ascent
+from .newton import Newton, Search, by_differences, log_normal
+from .target import Points, Target
 
-_CONVERGED = 0.02  # the gain in log density that a further step promises
-_LONGEST_STEP = 1.0  # of one coordinate, in units of the prior's spread
-_HESSIANS_AT, _MOST_STEPS = (12, 45), 100
-_WIDTHS = (1.0, 0.8, 0.64, 0.5, 0.35, 0.2, 0.1)
-_DRAWS_FOR_ELBO = 8
-_HALVINGS = 12
-_ROWS_AT_ONCE = 8
-_LEAST_CURVATURE = 0.7  # the prior alone has 1
+MOST_COORDINATES = 1000
+
+_WIDTHS, _DRAWS_FOR_ELBO = (1.0, 0.8, 0.64, 0.5, 0.35, 0.2, 0.1), 8
+_STEPS_TO_START = 200
+_VAGUE, _WIDTHS_A_STEP = 10.0, 5.0
+_RESTARTS, _MOST_TO_SCAN, _LEAPS = 3, 50, (1.5, 3.0, 5.0, 8.0)  # in units of the prior's spread
 
 
 class Gaussian(NamedTuple):
-    """N(mode, width² rootᵀ root), where `mode` has the shape (1, D)."""
+    """N(mode, width² rootᵀ root), where `mode` has the shape (*batch, 1, D)."""
 
     mode: Tensor
     root: Tensor
-    width: float = 1.0
+    width: Tensor | float = 1.0
 
     @classmethod
     def of(cls, parameters: Tensor) -> "Gaussian":
         """The inverse of `parameters`."""
-        return cls(parameters[:1], parameters[2:], parameters[1, 0].item())
+        mode, width, root = parameters.tensor_split([1, 2], -2)
+        return cls(mode, root, width[..., :1])
 
     @property
     def parameters(self) -> Tensor:
         """All in one tensor, as a method keeps them."""
-        return torch.cat([self.mode, torch.full_like(self.mode, self.width), self.root])
+        return torch.cat([self.mode, self.width * torch.ones_like(self.mode), self.root], -2)
+
+    def at(self, noise: Tensor) -> Tensor:
+        """The draws that standard normal `noise` makes."""
+        return self.mode + self.width * (noise @ self.root)
+
+    @property
+    def log_volume(self) -> Tensor:
+        """ln |det| of the map from noise to draws, (*batch, 1)."""
+        return (self.width * self.root).slogdet().logabsdet[..., None]
+
+
+class GaussianMethod(Method):
+    """A method whose parameters are a `Gaussian`, and which first searches for the mode."""
+
+    has_density = needs_fixed_target = stops_itself = True
+
+    def start(self, target: Target) -> Tensor:
+        point = target.start(1)
+        check_fixed_target(self, target, point, MOST_COORDINATES)
+        if is_vague(target.spread):
+            return gaussian_near(target, point).parameters
+        return Gaussian(point, Newton().begin(target, point).root).parameters
+
+    def draw(self, parameters: Tensor, size: int, count: int) -> tuple[Tensor, Tensor]:
+        gaussian = Gaussian.of(parameters)
+        noise = torch.randn(count, size, dtype=parameters.dtype, device=parameters.device)
+        return gaussian.at(noise), log_normal(noise).sum(-1) - gaussian.log_volume
+
+    def representatives(self, parameters: Tensor, size: int, count: int) -> Tensor:
+        return Gaussian.of(parameters).at(balanced_noise(count, size, parameters))
 
 
 @dataclass(frozen=True)
-class Laplace(Method):
-    """N(mode, −Hessian⁻¹), for a density without noise and of a few hundred coordinates at most.
+class Laplace(GaussianMethod):
+    """N(mode, −Hessian⁻¹) in unconstrained space, for up to 1,000 unknowns.
 
-    BFGS updates a root of the covariance as it climbs, so every state is a Gaussian, and a similar
-    target is solved from it in a few steps. The steps of the schedule are a limit, and its learning
-    rate is not used. Draws fall off a curved ridge, so in the end the Gaussian is narrowed by the
-    factor that gives the highest ELBO.
+    It takes Newton or BFGS steps on all tasks, and stops when it has converged: the schedule's
+    steps are a limit, and its learning rate is not used.
 
     Args:
-        hessian: replace BFGS's estimate by the Hessian at the mode, and twice on the way.
-        narrow: search for that factor; otherwise the start's is kept.
+        hessian: take the Hessian, on the way and at the mode. Otherwise BFGS updates the first
+            one, which is enough to start from the fit to a similar target.
+        narrow: if draws fall off a curved ridge, shrink the Gaussian to the highest ELBO.
+
+    >>> import pyro, pyro.distributions as dist, pyro_pacoh as pacoh
+    >>> def model():
+    ...     mean = pyro.sample("mean", dist.Normal(0.0, 1.0))
+    ...     pyro.sample("y", dist.Normal(mean, 1.0), obs=torch.tensor(3.0))
+    >>> summary = pacoh.infer(model, "laplace", seed=0, progress=False).summary()
+    >>> summary.loc["mean", ["mean", "sd"]].astype(float).round(1).tolist()
+    [1.5, 0.7]
     """
 
     hessian: bool = True
     narrow: bool = True
 
     name = "laplace"
-    has_density = True
-    needs_fixed_target = True
 
-    def start(self, target: Target) -> Tensor:
-        point = target.start(1)
-        return Gaussian(point, _root_of_covariance(target, point)).parameters
-
-    def draw(self, parameters: Tensor, size: int, count: int) -> tuple[Tensor, Tensor]:
-        mode, root, width = Gaussian.of(parameters)
-        root, noise = width * root, _opposite_pairs(count, mode)
-        constant = root.slogdet().logabsdet + size * math.log(2 * math.pi) / 2
-        return mode + noise @ root, -noise.square().sum(-1) / 2 - constant
+    def has_converged(self, state: State) -> bool:
+        return state.tuning is not None
 
     def iterate(
         self, target: Target, schedule: Schedule, state: State, seed: int | None = None
     ) -> Iterator[tuple[State, Statistics]]:
+        """In place of Adam's moments, the state holds the score and the search's own numbers."""
+        if self.has_converged(state) or state.step >= schedule.steps:
+            return
+        newton = Newton(by_differences if self.hessian else None)
         point, root, width = Gaussian.of(state.parameters)
-        value, score = finite_ascent(target.score, state._replace(parameters=point), schedule)
-        has_arrived = state.tuning is not None  # only a mark, so that a resumed fit rests
-        for step in range(state.step + 1, schedule.steps + 1):
-            if not has_arrived:
-                reached = _search(target, point, value, score, root)
-                has_arrived = reached is None or step in (schedule.steps, _MOST_STEPS)
-                if reached is not None:
-                    root = _updated(root, (reached[0] - point)[0], (score - reached[2])[0])
-                    point, value, score = reached
-                is_due = step in _HESSIANS_AT
-                if self.hessian and (has_arrived or is_due):
-                    root = _root_of_covariance(target, point)
-                if self.narrow and has_arrived:
-                    width = _best_width(target, point, root)
-                parameters, nothing = Gaussian(point, root, width).parameters, point[:0]
-                state = State(parameters, nothing, nothing, tuning=nothing if has_arrived else None)
-            yield state._replace(step=step), {"objective": value}
+        search = _unpacked(state) if state.step else newton.begin(target, point, root)
+        if not search.at.value.isfinite().all():
+            finite_ascent(target.score, state._replace(parameters=point), schedule)
+        while state.step < schedule.steps and not self.has_converged(state):
+            if not newton.has_arrived(search).all():
+                search = newton.advance(target, search)
+            state = _packed(search, width, state.step + 1)
+            has_arrived = bool(newton.has_arrived(search).all())
+            if has_arrived or state.step == schedule.steps:
+                found = Gaussian(search.mode if has_arrived else search.at.u, search.root, width)
+                found = narrowed(target, found) if self.narrow else found
+                nothing = point[..., :0, :]
+                state = State(found.parameters, nothing, nothing, state.step)
+                state = state._replace(tuning=nothing) if has_arrived else state
+            yield state, {"objective": search.at.value.mean().item()}
 
 
-def _opposite_pairs(count: int, like: Tensor) -> Tensor:
-    """Standard normal rows, each followed by its negative, which keeps their mean exact."""
-    noise = torch.randn((count + 1) // 2, like.shape[-1]).to(like)
-    return torch.stack([noise, -noise], 1).flatten(0, 1)[:count]
+def _packed(search: Search, width: Tensor | float, step: int) -> State:
+    (u, score, value), root, radius, gained, age = search
+    numbers = torch.cat([value, radius, gained, torch.full_like(value, age)], -1)
+    return State(Gaussian(u, root, width).parameters, score, numbers, step)
 
 
-def _best_width(target: Target, mode: Tensor, root: Tensor) -> float:
+def _unpacked(state: State) -> Search:
+    (u, root, _), (value, radius, gained, age) = (
+        Gaussian.of(state.parameters),
+        state.power.split(1, -1),
+    )
+    return Search(Points(u, state.momentum, value), root, radius, gained, int(age.max()))
+
+
+def balanced_noise(count: int, size: int, like: Tensor) -> Tensor:
+    """Normal rows in opposite pairs. Their mean is exact; with 2D rows, so is their covariance."""
+    pairs = (count + 1) // 2
+    half = torch.randn(pairs, size, dtype=torch.float64)
+    left, _, right = torch.linalg.svd(half, full_matrices=False)
+    half = (math.sqrt(max(pairs, size)) * left @ right).to(like)
+    return torch.stack([half, -half], 1).flatten(0, 1)[:count]
+
+
+def narrowed(target: Target, gaussian: Gaussian) -> Gaussian:
+    """The Gaussian at the width with the highest ELBO, unless that gains less than its noise."""
     with seeded(0):
-        noise = _opposite_pairs(_DRAWS_FOR_ELBO, mode)
-    best, highest = _WIDTHS[-1], -math.inf
-    for width in _WIDTHS:
-        try:
-            with torch.no_grad():
-                expected = target.log_density(mode + width * noise @ root).mean().item()
-        except torch.linalg.LinAlgError:
-            continue
-        elbo = expected + noise.square().sum(-1).mean().item() * math.log(width)
-        if elbo < highest:
+        noise = balanced_noise(_DRAWS_FOR_ELBO, target.size, gaussian.mode)
+    widths = noise.new_tensor(_WIDTHS)
+
+    def elbo(width: Tensor) -> Tensor:
+        values = target.log_densities(gaussian._replace(width=width).at(noise))
+        return values.mean(-1) + target.size * width.log()
+
+    elbos = [elbo(widths[0]) + 1 + target.size / 20]
+    for width in widths[1:]:
+        elbos.append(elbo(width))
+        if (elbos[-1] < elbos[-2]).all():
             break
-        if math.isfinite(elbo):
-            best, highest = width, elbo
-    return best
+    return gaussian._replace(width=widths[torch.stack(elbos).argmax(0)][..., None, None])
 
 
-def _search(
-    target: Target, point: Tensor, value: float, score: Tensor, root: Tensor
-) -> tuple[Tensor, float, Tensor] | None:
-    """A higher point along the Newton direction, with its value and score; None at the mode."""
-    direction = score @ root.T @ root
-    slope = (direction * score).sum().item()
-    if slope / 2 < _CONVERGED:
-        return None
-    length = min(1.0, _LONGEST_STEP / direction.abs().max().item())
-    for _ in range(_HALVINGS):
-        trial = point + length * direction
-        try:
-            reached, there = target.score(trial)
-            if reached >= value + 1e-4 * length * slope and there.isfinite().all():
-                return trial, reached.item(), there
-        except torch.linalg.LinAlgError:
-            pass
-        length /= 3
-    return None
+def gaussian_near(target: Target, point: Tensor) -> Gaussian:
+    """A Gaussian that resembles the target, by a search that starts at `point`.
+
+    A funnel's density rises without end towards its neck. So of the Gaussians along the way, the
+    one with the highest ELBO is taken, as in Pathfinder (Zhang et al. 2022).
+    """
+    path = _path(target, point)
+    for _ in range(_RESTARTS if target.size <= _MOST_TO_SCAN and point.dim() == 2 else 0):
+        if (higher := _higher(target, path[-1].mode)) is None:
+            break
+        path += _path(target, higher)
+    path.append(narrowed(target, path[-1]))
+    noise = balanced_noise(_DRAWS_FOR_ELBO, target.size, point)
+    values = target.log_densities(torch.cat([each.at(noise) for each in path], -2))
+    elbos = values.unflatten(-1, (len(path), -1)).mean(-1)
+    elbos = elbos + torch.cat([each.log_volume for each in path], -1)
+    elbos[..., -1] += 1 + math.sqrt(target.size)  # the estimates are noisy, and a mode is safest
+    best = len(path) - 1 - elbos.flip(-1).argmax(-1)
+    found = torch.stack([each.parameters for each in path], -3)
+    mode, root, width = Gaussian.of(
+        found.take_along_dim(best[..., None, None, None], -3)[..., 0, :, :]
+    )
+    return Gaussian(mode, width * root)
 
 
-def _updated(root: Tensor, move: Tensor, change: Tensor) -> Tensor:
-    """BFGS in product form: afterwards the covariance maps the score's `change` to the `move`."""
-    curvature = move @ change
-    if curvature <= 1e-10 * move.norm() * change.norm():
-        return root
-    whitened = torch.linalg.solve(root.T, move)
-    pull = whitened * (curvature.sqrt() / whitened.norm()) - root @ change
-    return root + torch.outer(pull, move) / curvature
+def _path(target: Target, point: Tensor) -> list[Gaussian]:
+    """The Gaussians after 1, 2, 4, ... steps of a search, and at its end."""
+    newton, path = Newton(), []
+    search = newton.begin(target, point)
+    for step in range(1, _STEPS_TO_START):
+        if newton.has_arrived(search).all():
+            break
+        search = newton.advance(target, search)
+        if math.log2(step).is_integer():
+            path.append(Gaussian(search.at.u, search.root))
+    return [*path, Gaussian(search.at.u, search.root)]
 
 
-def _root_of_covariance(target: Target, point: Tensor) -> Tensor:
-    """From differences of the score. Where the density is not concave, it is taken to be."""
-    step = torch.finfo(point.dtype).eps ** 0.4
-    points = point + step * torch.eye(target.size + 1, target.size).to(point)
-    scores = torch.cat([target.score(rows)[1] for rows in points.split(_ROWS_AT_ONCE)])
-    curvature = ((scores[-1] - scores[:-1]) / step).nan_to_num(0.0, 0.0, 0.0)
-    values, vectors = torch.linalg.eigh((curvature + curvature.T) / 2)
-    return (vectors * values.abs().clamp(min=_LEAST_CURVATURE).rsqrt()).T
+def _higher(target: Target, mode: Tensor) -> Tensor | None:
+    """A far better point along some axis. A vague prior has a false mode where a spread is 0."""
+    axes = torch.eye(target.size).to(mode)
+    points = torch.cat([mode, *(mode + sign * leap * axes for leap in _LEAPS for sign in (1, -1))])
+    values = target.log_densities(points)
+    return points[values.argmax()][None] if values.max() > values[0] + 1 else None
+
+
+def is_vague(spread: Tensor) -> bool:
+    """Whether a prior is so wide that steps in its units may never settle, as with N(0, 1000²)."""
+    return bool(spread.max() >= _VAGUE)
+
+
+def near_the_mode(start: Approximation, target: Target, is_restart: bool) -> Approximation:
+    """An optimiser's start, moved to a mode, with steps that suit the posterior's width.
+
+    A restart searches from its own first point, so that chains can still reveal other modes.
+    """
+    own, _ = start.method.draw(start.state.parameters, target.size, 1)
+    mode, root, _ = gaussian_near(target, own if is_restart else torch.zeros_like(target.centre))
+    spread = (_WIDTHS_A_STEP * root.norm(dim=-2, keepdim=True)).clamp(max=1)
+    return replace(start, state=start.method.moved_to(start.state, mode, spread))

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from ..errors import FitError
+from ..errors import FitError, ModelError
 from ..runtime.isolation import child_seed, reseed
 from ..settings import Settings, check_choice, check_count, check_positive
 from .target import Latents, Target
@@ -79,6 +79,7 @@ class Method(Settings, ABC):
     has_density: ClassVar[bool] = False
     is_sampler: ClassVar[bool] = False  # its parameters are draws, which follow a warm-up
     needs_fixed_target: ClassVar[bool] = False  # all tasks in each step, and no fresh noise
+    stops_itself: ClassVar[bool] = False  # when it `has_converged`; the steps are only a limit
     is_movable: ClassVar[bool] = False  # `moved_to` suits its parameters
     chains: ClassVar[int] = 1
     particles: int = 1  # of which a prediction leaves none out
@@ -95,6 +96,10 @@ class Method(Settings, ABC):
     def drift(self, state: State) -> float:
         """How far the latest gradients agree: about 0 at an optimum, and 1 on a steady climb."""
         return 0.0
+
+    def has_converged(self, state: State) -> bool:
+        """Whether it has stopped itself."""
+        return False
 
     def bind(self, latents: Latents) -> Self:
         """This method, made ready for a model. Only one that refers to sites by name needs that."""
@@ -126,6 +131,10 @@ class Method(Settings, ABC):
         kept = min(count, total)
         points = parameters[..., torch.arange(kept) * total // kept, :]
         return points, points.new_zeros(points.shape[:-1])
+
+    def representatives(self, parameters: Tensor, size: int, count: int) -> Tensor:
+        """Like `draw`, for points that stand for the whole and need not be independent."""
+        return self.draw(parameters, size, count)[0]
 
     def solve(self, target: Target, schedule: Schedule) -> Tensor:
         """The parameters at the end of the schedule, with no record kept."""
@@ -170,6 +179,22 @@ class GradientMethod(Method):
             value, direction = finite_ascent(ascent, state, schedule)
             state = self.move(state, direction, schedule.rate(state.step))
             yield state, {"objective": value}
+
+
+def check_fixed_target(method: Method, target: Target, point: Tensor, most: int) -> None:
+    """Refuse a target that is too large for a dense covariance, not finite at `point`, or noisy."""
+    name = type(method).__name__
+    if target.size > most:
+        raise ModelError(
+            f"{name} suits small models, and this one has {target.size:,} unknowns where the "
+            f'limit is {most:,}. Use method="svgd" or "vi".'
+        )
+    value, _ = finite_ascent(target.score, State.at(point), Schedule(1, 1.0))
+    if not math.isclose(value, target.score(point)[0].mean().item(), rel_tol=1e-5, abs_tol=1e-8):
+        raise ModelError(
+            f"{name} needs a density that is the same each time, and this one is noisy. Remove "
+            'the subsampling, or use method="svgd" or "vi".'
+        )
 
 
 def finite_ascent(ascent: Ascent, state: State, schedule: Schedule) -> tuple[float, Tensor]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..settings import check_choice, check_part, registered_classes
+from .corrected import CorrectedLaplace
 from .guides import as_method
 from .laplace import Laplace
 from .map import MAP
@@ -14,12 +15,12 @@ from .vi import VI
 
 MethodLike = str | Method | Callable[..., Any]
 
+_METHODS = (MAP, VI, SVGD, NUTS, Laplace, CorrectedLaplace)
+
 
 def named_methods() -> dict[str, Callable[[], Method]]:
     """The library's methods, and those registered under a name of their own."""
-    ours: dict[str, Callable[[], Method]] = {
-        each.name: each for each in (MAP, Laplace, VI, SVGD, NUTS)
-    }
+    ours: dict[str, Callable[[], Method]] = {each.name: each for each in _METHODS}
     own = {each.name: each for each in registered_classes(Method) if "name" in vars(each)}
     return ours | own | ours
 

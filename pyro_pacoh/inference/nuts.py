@@ -8,15 +8,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..errors import InputError, ModelError
+from ..errors import InputError
 from ..runtime.isolation import child_seed, reseed
 from ..settings import check_count
-from .method import Method, Schedule, State, Statistics, finite_ascent
-from .preconditioning import gaussian_near, improved
-from .target import Target
-from .trajectories import Points, Transitions, normal, transitions
+from .laplace import gaussian_near
+from .method import Method, Schedule, State, Statistics, check_fixed_target
+from .target import Points, Target
+from .trajectories import Transitions, normal, transitions
 
-_MOST_COORDINATES = 200
+MOST_COORDINATES = 500
+
 _MOST_WALKERS, _STEPS_A_WALKER = 32, 24
 _TUNING_ROUNDS, _LEAST_ROUND, _LONGEST_ROUND = 10, 3, 64
 _SETTLING = 0.75  # after this share of the warm-up, only the step size changes
@@ -84,19 +85,9 @@ class NUTS(Method):
         return self.first_state(target).parameters
 
     def first_state(self, target: Target) -> State:
-        if target.size > _MOST_COORDINATES:
-            raise ModelError(
-                f"NUTS suits small models, and this one has {target.size:,} unknowns where the "
-                f'limit is {_MOST_COORDINATES}. Use method="svgd" or "vi".'
-            )
         point = target.start(1)
-        finite_ascent(target.score, State.at(point), Schedule(1, 1.0))
-        if target.is_noisy():
-            raise ModelError(
-                "NUTS needs a density that is the same each time, and this one is noisy. Remove "
-                'the subsampling, or use method="svgd" or "vi".'
-            )
-        mean, root = gaussian_near(target, point)
+        check_fixed_target(self, target, point, MOST_COORDINATES)
+        mean, root, _ = gaussian_near(target, point)
         step_size = torch.full_like(mean[..., :1], target.size**-0.25)
         return State.at(mean)._replace(tuning=_Tuning(root, step_size, mean).packed)
 
@@ -116,7 +107,7 @@ class NUTS(Method):
                 continue
             reseed(child_seed(seed, number))
             root, step_size, u = tuning
-            points = Points.at(target, u) if first else self._spread(target, tuning, schedule.steps)
+            points = target.at(u) if first else self._spread(target, tuning, schedule.steps)
             made = transitions(target, points, root, step_size, length, self.max_tree_depth)
             before, tuning = tuning.packed, tuning._replace(walkers=made.points.u[..., -1, :])
             if first < warm_up:
@@ -124,9 +115,9 @@ class NUTS(Method):
             earlier = max(0, first - warm_up)
             draws = torch.cat([draws[..., :earlier, :], made.points.u.flatten(-3, -2)], -2)
             draws = draws[..., : earlier + last - first, :]
-            values, diverged = (
+            values, diverged, energies = (
                 part.reshape(-1, points.u.shape[-2] * length).mean(0).tolist()
-                for part in (made.points.value, made.diverged)
+                for part in (made.points.value, made.diverged, made.energy)
             )
             for step in range(max(first, state.step), last):
                 row = step - first
@@ -135,9 +126,10 @@ class NUTS(Method):
                 reached = state._replace(
                     parameters=draws[..., shown, :], step=step + 1, tuning=kept
                 )
+                diverging = diverged[row] * (step >= warm_up)
                 yield (
                     reached,
-                    {"objective": values[row], "diverging": diverged[row] * (step >= warm_up)},
+                    {"objective": values[row], "diverging": diverging, "energy": energies[row]},
                 )
 
     def walkers_for(self, steps: int) -> int:
@@ -162,10 +154,10 @@ class NUTS(Method):
     def _spread(self, target: Target, tuning: _Tuning, steps: int) -> Points:
         """Walkers drawn from the first Gaussian. One that has no density goes to its centre."""
         centre = tuning.walkers.repeat_interleave(self.walkers_for(steps), -2)
-        points = Points.at(target, centre + normal(centre) @ tuning.root)
+        points = target.at(centre + normal(centre) @ tuning.root)
         if points.value.isfinite().all():
             return points
-        return Points.at(target, points.u.where(points.value.isfinite(), centre))
+        return target.at(points.u.where(points.value.isfinite(), centre))
 
     def _tuned(self, tuning: _Tuning, made: Transitions, number: int, is_early: bool) -> _Tuning:
         root, step_size, _ = tuning
@@ -177,5 +169,24 @@ class NUTS(Method):
         packed = made.points.packed
         packed = packed.where(is_near, packed.take_along_dim(whose[..., None], -3))
         if is_early:
-            root = improved(root, Points.unpacked(packed.flatten(-3, -2)))
+            root = _improved(root, Points.unpacked(packed.flatten(-3, -2)))
         return _Tuning(root, step_size, Points.unpacked(packed).u[..., -1, :])
+
+
+def _improved(root: Tensor, points: Points) -> Tensor:
+    """The root of a covariance Σ that solves Σ Cov(score) Σ = Cov(u), from points (*batch, N, D).
+
+    For a Gaussian target that is exact from any D + 1 points, wherever they lie, so a short
+    warm-up is enough. Directions of which the points say little keep the scale of `root`.
+    """
+    u, score = ((part - part.mean(-2, keepdim=True)).cpu().double() for part in points[:2])
+    like, root = root, root.cpu().double()
+    u, score = torch.linalg.solve(root, u, left=False), score @ root.mT
+    kept = (2 + u.shape[-2] / 4) * torch.eye(u.shape[-1]).to(u)
+    half = _power(u.mT @ u + kept, 0.5)
+    return (_power(half @ (score.mT @ score + kept) @ half, -0.25, 1.0) @ half @ root).to(like)
+
+
+def _power(matrix: Tensor, exponent: float, least: float = 0.0) -> Tensor:
+    values, vectors = torch.linalg.eigh(matrix)
+    return (vectors * values.clamp(min=least)[..., None, :] ** exponent) @ vectors.mT

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ..errors import FitError
 from .approximation import Approximation, constrain
+from .laplace import gaussian_near
 from .method import Schedule
 from .nuts import NUTS
-from .preconditioning import gaussian_near
 from .reference import importance_sample
 from .target import Target
 
@@ -22,6 +22,7 @@ _FEWEST_STEPS = 10
 _DRAWS = 4000
 _FEWEST_EFFECTIVE, _EFFECTIVE_A_WALKER, _SEGMENTS = 40, 2.5, 24
 _MOST_DIVERGING = 0.02
+_MOST_MISFIT = 0.45
 # In standard deviations. The first leaves room for noise, so that an error of 0.3 is not missed.
 TOLERANCE, ROUGH_TOLERANCE = 0.23, 0.75
 _USE_NUTS = 'Use method="nuts", or more steps.'
@@ -65,6 +66,23 @@ def unmixed(chains: Sequence[Approximation], schedule: Schedule) -> str | None:
     )
 
 
+def stopped_short(chain: Approximation) -> str | None:
+    """Whether a method that stops itself has met the limit on its steps instead."""
+    if chain.method.has_converged(chain.state):
+        return None
+    return f"The fit has not converged in {chain.state.step:,} steps. Fit with more."
+
+
+def not_gaussian(chain: Approximation) -> str | None:
+    """Whether `CorrectedLaplace` had to correct so much that its result is in doubt."""
+    if not (misfit := chain.history.get("misfit", [0.0])[-1]) > _MOST_MISFIT:
+        return None
+    return (
+        f"The posterior is far from Gaussian (misfit {misfit:.2g}), so this approximation is poor. "
+        'Use method="nuts", or write scales in non-centred form.'
+    )
+
+
 def still_climbing(chain: Approximation, by_history: bool) -> str | None:
     """Whether the gradient kept its direction to the end, or the objective its rise."""
     steps, objective = chain.state.step, np.array(chain.history["objective"])
@@ -95,7 +113,7 @@ def inaccurate(
     z = torch.cat([chain.draw(share)[0] for chain in chains])
     u = (z - target.centre) / target.spread
     try:
-        mode, root = gaussian_near(target, u.mean(0, keepdim=True))
+        mode, root, _ = gaussian_near(target, u.mean(0, keepdim=True))
     except (FitError, torch.linalg.LinAlgError):
         return "The fit has not converged: the density breaks down near it. Lower learning_rate."
     tolerance = ROUGH_TOLERANCE if means_only or not weigh else TOLERANCE

@@ -14,7 +14,33 @@ from ..errors import warn
 from ..runtime.batching import over_rows
 from ..runtime.tracing import PyroModel, RunAt, RunTypical
 
-_ROWS_AT_ONCE = 64
+# Points of data, counted once for each u: the most in one call, and what a call's Python is worth.
+_POINTS_AT_ONCE, _POINTS_FOR_A_CALL = 2**16, 6000
+
+
+class Points(NamedTuple):
+    """Positions u and their scores, (..., D), and their log densities, (..., 1)."""
+
+    u: Tensor
+    score: Tensor
+    value: Tensor
+
+    @classmethod
+    def finite(cls, u: Tensor, value: Tensor, score: Tensor) -> "Points":
+        """A point where the model breaks down has no density."""
+        value, score = value[..., None].to(u), score.to(u)
+        is_finite = (value + score.sum(-1, keepdim=True)).isfinite()
+        return cls(u, score.where(is_finite, 0), value.where(is_finite, -torch.inf))
+
+    @classmethod
+    def unpacked(cls, packed: Tensor) -> "Points":
+        """The inverse of `packed`."""
+        return cls(*packed.split(packed.shape[-1] // 2, -1))
+
+    @property
+    def packed(self) -> Tensor:
+        """All in one tensor, (..., 2D + 1)."""
+        return torch.cat(self, -1)
 
 
 @dataclass(frozen=True)
@@ -29,6 +55,7 @@ class Target:
         centre, spread: those of the model's prior, of shape (*batch, 1, D).
         jitter: how far from the centre a search starts, in units of the spread.
         vectorize: whether the model behind it runs under `vmap`.
+        points: about how many points of data one evaluation reads.
     """
 
     log_joint: Callable[[Tensor], Tensor]
@@ -36,6 +63,7 @@ class Target:
     spread: Tensor
     jitter: float = 0.1
     vectorize: bool = True
+    points: int = 500
 
     @classmethod
     def of(
@@ -85,16 +113,38 @@ class Target:
             (gradient,) = torch.autograd.grad(value.sum(), u)
         return value.detach(), gradient
 
+    def at(self, u: Tensor) -> Points:
+        """`score` at any number of rows, also where the model breaks down."""
+
+        def packed(rows: Tensor) -> Tensor:
+            return Points.finite(rows, *self.score(rows)).packed
+
+        nothing = Points(u, torch.zeros_like(u), torch.full_like(u[..., :1], -torch.inf))
+        return Points.unpacked(self._in_parts(packed, u, nothing.packed))
+
     def log_densities(self, u: Tensor) -> Tensor:
         """`log_density` at many rows, without a graph. It is −∞ where the model breaks down."""
-        if len(u) <= _ROWS_AT_ONCE:
+        nothing = torch.full_like(u[..., :1], -torch.inf)
+        with torch.no_grad():
+            values = self._in_parts(lambda rows: self.log_density(rows)[..., None], u, nothing)
+        return values[..., 0].to(u).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+
+    def _in_parts(self, function: Callable[[Tensor], Tensor], u: Tensor, failed: Tensor) -> Tensor:
+        """Halve the rows until they fit in memory, or one that has no Cholesky factor is alone."""
+        count = u.shape[-2]
+        if count == 1 or count * self.points <= _POINTS_AT_ONCE:
             try:
-                with torch.no_grad():
-                    return self.log_density(u).to(u).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+                return function(u)
             except torch.linalg.LinAlgError:
-                if len(u) == 1:
-                    return torch.full_like(u[:, 0], -torch.inf)
-        return torch.cat([self.log_densities(half) for half in u.chunk(2)])
+                if count == 1:
+                    return failed
+        halves = zip(u.chunk(2, -2), failed.chunk(2, -2), strict=True)
+        return torch.cat([self._in_parts(function, *half) for half in halves], -2)
+
+    def cost_of(self, count: int) -> int:
+        """About how many evaluations of one row take the time of one of `count` more."""
+        share = self.points / (self.points + _POINTS_FOR_A_CALL) if self.vectorize else 1
+        return 1 + int(count * share)
 
     def is_noisy(self) -> bool:
         """Whether the density differs from call to call."""

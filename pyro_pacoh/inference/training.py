@@ -78,7 +78,9 @@ def train(
             for name, value in statistics.items():
                 _record(history.setdefault(name, []), state.step, value)
             bar.update()
-            if state.step % every == 0 or state.step == schedule.steps:
+            if start.method.has_converged(state):
+                bar.total = state.step
+            if state.step % every == 0 or state.step == bar.total:
                 bar.set_postfix(objective=f"{statistics['objective']:.4g}", refresh=False)
                 if watch.validate:
                     score = watch.validate(reached(state))
@@ -94,7 +96,8 @@ def train(
         raise Interrupted(reached(state)) from None
     finally:
         bar.close()
-    paused = state.step < schedule.steps and waited < watch.patience
+    is_over = state.step == schedule.steps or start.method.has_converged(state)
+    paused = not is_over and waited < watch.patience
     result = reached(best if best_score > -math.inf and not paused else state)
     _check_last_step(result, target, schedule)
     return result

@@ -9,42 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .target import Target
+from .target import Points, Target
 
 _DIVERGED = 1000.0  # the error in energy, as in Stan
 _JITTER = 0.25  # of the step size, so that no walker is stuck where the density is sharp
-
-
-class Points(NamedTuple):
-    """Positions u and their scores, (..., D), and their log densities, (..., 1)."""
-
-    u: Tensor
-    score: Tensor
-    value: Tensor
-
-    @classmethod
-    def at(cls, target: Target, u: Tensor) -> "Points":
-        """A point where the model breaks down has no density."""
-        try:
-            value, score = target.score(u)
-        except torch.linalg.LinAlgError:
-            if u.shape[-2] == 1:
-                return cls(u, torch.zeros_like(u), torch.full_like(u[..., :1], -torch.inf))
-            halves = (cls.at(target, half) for half in u.chunk(2, -2))
-            return cls(*(torch.cat(parts, -2) for parts in zip(*halves, strict=True)))
-        value, score = value[..., None].to(u), score.to(u)
-        is_finite = (value + score.sum(-1, keepdim=True)).isfinite()
-        return cls(u, score.where(is_finite, 0), value.where(is_finite, -torch.inf))
-
-    @classmethod
-    def unpacked(cls, packed: Tensor) -> "Points":
-        """The inverse of `packed`."""
-        return cls(*packed.split(packed.shape[-1] // 2, -1))
-
-    @property
-    def packed(self) -> Tensor:
-        """All in one tensor, (..., 2D + 1)."""
-        return torch.cat(self, -1)
 
 
 class Transitions(NamedTuple):
@@ -53,6 +21,7 @@ class Transitions(NamedTuple):
     points: Points
     acceptance: Tensor
     diverged: Tensor
+    energy: Tensor  # the Hamiltonian with which a transition began
 
 
 def transitions(
@@ -70,7 +39,7 @@ def transitions(
     # The new half of a trajectory must not turn within any of its subtrees, of 2, 4, ... leaves.
     spans = 2 ** torch.arange(1, max(2, max_depth), device=like.device)
     firsts = like.new_zeros(*like.shape[:-1], len(spans), 2 * size)
-    results = like.new_zeros(*like.shape[:-1], count, own + 2)
+    results = like.new_zeros(*like.shape[:-1], count, own + 3)
     done, leaf, depth, leaps = (zero.long() for _ in range(4))
     proposal, energy, length = chosen, zero, zero
     log_weight, log_new_weight, accepted = zero, zero, zero
@@ -103,11 +72,11 @@ def transitions(
         depth = depth + doubled
         ends = failed | (doubled & (_turned(tail[..., own:], phase) | (depth == max_depth)))
 
-        record = torch.cat([chosen, accepted / leaps, diverged], -1)
+        record = torch.cat([chosen, accepted / leaps, diverged, energy], -1)
         slot = ends & (done == torch.arange(count, device=like.device))
         results = record[..., None, :].where(slot[..., None], results)
         done, leaps, leaf = done + ends, leaps * ~ends, leaf * ~(ends | doubled)
-    return Transitions(Points.unpacked(results[..., :own]), results[..., -2], results[..., -1])
+    return Transitions(Points.unpacked(results[..., :own]), *results[..., own:].unbind(-1))
 
 
 def _leapfrog(target: Target, end: Tensor, root: Tensor, length: Tensor, active: Tensor) -> Tensor:
@@ -116,7 +85,7 @@ def _leapfrog(target: Target, end: Tensor, root: Tensor, length: Tensor, active:
     u = u + length * (momentum @ root)
     needed = active.reshape(-1, active.shape[-2]).any(0)
     packed = end[..., : 2 * target.size + 1].clone()
-    packed[..., needed, :] = Points.at(target, u[..., needed, :]).packed
+    packed[..., needed, :] = target.at(u[..., needed, :]).packed
     kick = length / 2 * (Points.unpacked(packed).score @ root.mT)
     return torch.cat([packed, offset + length * momentum, momentum + kick], -1)
 

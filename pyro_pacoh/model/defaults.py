@@ -3,11 +3,16 @@
 import math
 from dataclasses import dataclass, replace
 
+from ..inference.corrected import CorrectedLaplace
 from ..inference.method import Method
+from ..inference.nuts import NUTS
 from ..inference.svgd import SVGD
 
 # For so many batches of tasks, a model's own number of steps is about right.
 _USUAL_BATCHES = 16
+# Hyper-parameters, and work: for NUTS at once, and for a Gaussian with NUTS behind it.
+_FEW, _LITTLE_WORK = 30, 40_000
+_MANY, _WORK_TO_SAMPLE, _WORK_FOR_A_HESSIAN = 400, 200_000, 2e8
 
 
 @dataclass(frozen=True)
@@ -23,8 +28,8 @@ class Defaults:
         jitter: how far from the hyper-prior's centre a fit starts, in the same units.
         priors: how many draws of φ a prediction mixes, at most.
         is_interpreted: whether people read φ itself, so that its means and spreads must be right.
-        is_small: whether NUTS costs little more than the first of `methods`. It then takes that
-            one's place, unless the call sets a schedule.
+        work: what the density on all tasks costs, in units of about 0.2 µs. It is infinite unless
+            that density is smooth and has one mode. See `method`.
     """
 
     methods: tuple[Method, ...] = (SVGD(),)
@@ -35,8 +40,23 @@ class Defaults:
     lam: float | str = math.inf
     priors: int = 32
     is_interpreted: bool = False
-    is_small: bool = False
+    work: float = math.inf
     span: tuple[float, float] = (1.0, 1.0)
+
+    def method(self, size: int) -> Method:
+        """The method for `size` hyper-parameters, if a call asks for none and sets no schedule."""
+        if self.is_interpreted and is_small(size, self.work):
+            return NUTS()
+        return CorrectedLaplace() if self.affords_a_gaussian(size) else self.methods[0]
+
+    def affords_a_gaussian(self, size: int) -> bool:
+        """Whether a few Hessians on all tasks are worth their time."""
+        return size <= _MANY and size * self.work <= _WORK_FOR_A_HESSIAN
+
+    @property
+    def affords_a_sampler(self) -> bool:
+        """Whether NUTS is worth its time, where a Gaussian will not do."""
+        return self.work <= _WORK_TO_SAMPLE
 
     def for_tasks(self, count: int, batch_size: int, method: Method) -> "Defaults":
         """The schedule for `count` tasks, whose steps grow with the root of the number of batches.
@@ -50,3 +70,8 @@ class Defaults:
         factor = min(max(math.sqrt(count / batch_size / _USUAL_BATCHES), least), most)
         steps, rate = round(factor * self.steps), self.learning_rate / least
         return replace(self, steps=steps, learning_rate=rate)
+
+
+def is_small(size: int, work: float) -> bool:
+    """Whether NUTS on `size` hyper-parameters costs little more than an optimiser."""
+    return size <= _FEW and work <= _LITTLE_WORK

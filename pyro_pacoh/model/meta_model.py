@@ -1,5 +1,6 @@
 """A model from the user's own Pyro code."""
 
+import math
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
@@ -28,7 +29,7 @@ from .predictive import Adapted
 from .user import guarantees
 from .user.code import Code, ThreeFunctions, example_task, with_facts
 from .user.data_checks import check_precision, check_sizes, check_support
-from .user.estimators import better_estimator, is_small, tasks_per_step
+from .user.estimators import better_estimator, tasks_per_step, work_of
 from .user.hierarchical import Hierarchical
 from .user.latents import Given, LatentsOnly, Recorded, Unmasked, sum_out
 from .user.layout import what_it_predicts
@@ -324,7 +325,7 @@ class MetaModel(Model):
             span=(1.0, 8.0),
             is_interpreted=True,
             # A flat hyper-prior may leave nothing proper to sample.
-            is_small=not self._parameters and is_small(self.hypotheses, tasks),
+            work=math.inf if self._parameters else work_of(self.hypotheses, tasks),
         )
 
     @property

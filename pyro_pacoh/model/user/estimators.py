@@ -1,5 +1,7 @@
 """The estimator of the evidence that suits a user's model, chosen by trying both."""
 
+import math
+
 import numpy as np
 import torch
 
@@ -7,6 +9,7 @@ from ...inference.target import frame_of
 from ...runtime.tracing import Sites
 from ...tasks import Tasks
 from ..adaptation import TaskModel
+from ..defaults import is_small
 from ..evidence import ImportanceSampling, PriorSampling
 from ..proposal import MOST_FOR_EIGEN
 from .hypotheses import UserHypotheses
@@ -16,8 +19,7 @@ _MOST_LATENTS = 1000  # a task's Hessian has their square
 _DRAWS, _LEAST_EFFECTIVE = 256, 4.0
 _HESSIAN_ENTRIES_A_STEP, _LEAST_BATCH = 200_000, 4
 _ROWS_IN_ONE_STEP = 2000
-# Hyper-parameters; and rows times a task's latents, of which fewer than a few save no time.
-_MOST_TO_SAMPLE, _WORK_TO_SAMPLE, _FEW_LATENTS = 30, 40_000, 8
+_FEW_LATENTS = 8  # fewer save no time
 
 
 def better_estimator(model: TaskModel, phi: Sites, tasks: Tasks) -> str:
@@ -45,22 +47,22 @@ def tasks_per_step(hypotheses: UserHypotheses, tasks: Tasks, usual: int) -> int:
     """All tasks of a short table, which spares φ a batch's noise; few if Hessians are large."""
     if hypotheses.capabilities.evidence != "importance":
         return usual
-    if len(tasks.x) <= _ROWS_IN_ONE_STEP and is_small(hypotheses, tasks):
+    size = frame_of(hypotheses.model.hyper_prior)[0].numel()
+    if len(tasks.x) <= _ROWS_IN_ONE_STEP and is_small(size, work_of(hypotheses, tasks)):
         usual = max(usual, len(tasks))
     affordable = _HESSIAN_ENTRIES_A_STEP // max(1, most_latents(hypotheses, tasks)) ** 2
     return min(usual, max(_LEAST_BATCH, affordable))
 
 
-def is_small(hypotheses: UserHypotheses, tasks: Tasks) -> bool:
-    """Whether the density on all tasks is cheap and smooth, over few hyper-parameters."""
+def work_of(hypotheses: UserHypotheses, tasks: Tasks) -> float:
+    """`Defaults.work`: rows times a task's latents."""
     capabilities = hypotheses.capabilities
     work = (
         len(tasks.x) * len(hypotheses.choices) * max(_FEW_LATENTS, most_latents(hypotheses, tasks))
     )
     is_batched = capabilities.can_vectorize and capabilities.can_vectorize_tasks
     is_smooth = not capabilities.has_flexible_prior and capabilities.predicts != "point"
-    size = frame_of(hypotheses.model.hyper_prior)[0].numel()
-    return is_batched and is_smooth and size <= _MOST_TO_SAMPLE and work <= _WORK_TO_SAMPLE
+    return work if is_batched and is_smooth else math.inf
 
 
 def most_latents(hypotheses: UserHypotheses, tasks: Tasks) -> int:
