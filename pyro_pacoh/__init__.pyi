@@ -1,6 +1,7 @@
 from . import baselines as baselines
 from . import bounds as bounds
 from . import datasets as datasets
+from . import likelihoods as likelihoods
 from . import plots as plots
 from .api.entry import fit as fit
 from .api.entry import load as load
@@ -22,7 +23,6 @@ from .errors import PacohError as PacohError
 from .errors import PacohWarning as PacohWarning
 from .errors import ReliabilityWarning as ReliabilityWarning
 from .families import kernels as kernels
-from .families import likelihoods as likelihoods
 from .families import means as means
 from .families.bnn import BNN as BNN
 from .families.bnn import MLP as MLP

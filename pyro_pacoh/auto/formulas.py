@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 from ..families import kernels
 from ..families.additive import Additive, Factor, Scaled, Serial, Varying
-from ..families.likelihoods import Likelihood
 from ..families.terms import Term, Wave
 from ..families.transformed import AdditiveGP, Logarithm, TransformedGP
+from ..likelihoods import Likelihood
 from .inputs import Input
 from .reading import Reading
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from ..families.jumps import Jumps, resolution
-from ..families.likelihoods import Gaussian
+from ..likelihoods import Gaussian
 from ..tasks import Tasks
 from .reading import Reading
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from .. import likelihoods
 from ..errors import InputError
-from ..families import likelihoods
-from ..families.likelihoods import Likelihood
-from ..families.warps import Positive, Skew
+from ..likelihoods import Likelihood
+from ..likelihoods.warps import Positive, Skew
 from ..tasks import Tasks
 
 KINDS = ("real", "positive", "proportion", "count", "binary", "ordinal", "classes")

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ..errors import InputError, ModelError
 from ..families.gp import GP
-from ..families.parts import Tree
 from ..model.base import Model
 from ..model.objectives import PACOH, Objective, Trainable
 from ..model.temperatures import Temperatures
 from ..objectives.subsets import Subsets
+from ..parts import Tree
 from ..runtime.tracing import Sites
 from ..settings import check_count, check_positive
 from ..tasks import Batch, Tasks

@@ -14,7 +14,6 @@ from torch.nn.functional import one_hot, softplus
 
 from ..errors import InputError, ModelError
 from ..families.networks import Network
-from ..families.parts import Sizes
 from ..inference.map import MAP
 from ..inference.vi import mirrored_noise
 from ..model.adaptation import Adaptation
@@ -22,6 +21,7 @@ from ..model.base import Defaults, Model
 from ..model.objectives import Objective
 from ..model.predictive import Adapted, Sampled
 from ..model.temperatures import Temperatures
+from ..parts import Sizes
 from ..runtime.tracing import Sites
 from ..settings import check_count, check_part
 from ..tasks import Batch, Tasks

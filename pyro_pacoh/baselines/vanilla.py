@@ -10,9 +10,9 @@ from torch import Tensor
 from ..families.bnn import BNN, MLP
 from ..families.bnn.model import normal
 from ..families.gp import GP
-from ..families.likelihoods import Gaussian
 from ..inference.map import MAP
 from ..inference.svgd import SVGD
+from ..likelihoods import Gaussian
 from ..model.adaptation import Adaptation, Optimised
 from ..model.base import Defaults, Model
 from ..model.objectives import Objective

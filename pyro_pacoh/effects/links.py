@@ -6,8 +6,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from ..families import likelihoods
-from ..families.likelihoods import Likelihood
+from .. import likelihoods
+from ..likelihoods import Likelihood
 from ..tasks import Schema
 
 

@@ -1,5 +1,12 @@
-"""The ready models, and the means, kernels and likelihoods that they are made of."""
+"""The ready models, and the means and kernels that they are made of."""
 
-from . import kernels, likelihoods, means
+import sys
 
-__all__ = ["kernels", "likelihoods", "means"]
+from .. import likelihoods, parts
+from . import kernels, means
+
+__all__ = ["kernels", "means"]
+
+# Until the last importers of the old paths have moved.
+for _module in (parts, likelihoods, likelihoods.tails, likelihoods.inflated):
+    sys.modules[_module.__name__.replace(".", ".families.", 1)] = _module

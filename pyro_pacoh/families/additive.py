@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..parts import Points, Sizes, Tree
 from .kernels import Kernel, both
 from .means import Mean
-from .parts import Points, Sizes, Tree
 from .terms import Term, design, scales
 
 

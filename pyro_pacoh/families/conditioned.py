@@ -14,19 +14,19 @@ from torch.distributions import Distribution
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ..errors import InputError
+from ..likelihoods.compound import compound
+from ..likelihoods.quadrature import normal_grid
+from ..likelihoods.warps import Warped
 from ..model.hypotheses import Hypotheses
 from ..model.predictive import Adapted, Mixture, Sampled, Statistic
+from ..parts import Tree
 from ..runtime import distributions
 from ..runtime.batching import over_rows
 from ..runtime.tracing import RunAt, Sites
 from ..tasks import Batch
-from .compound import compound
-from .parts import Tree
 from .priors import MOST_POINTS, GaussianPrior, TaskPrior
 from .processes import Update, jitter, jittered_root
-from .quadrature import normal_grid
 from .shared_noise import SharedNoise, joint_log_prob
-from .warps import Warped
 
 
 class Observe(Protocol):

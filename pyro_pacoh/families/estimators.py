@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 
 from ..errors import ModelError
+from ..likelihoods import Categorical, Smooth
 from ..model.evidence import Estimate, Evidence, Exact
 from ..model.predictive import Adapted
+from ..parts import Tree
 from ..runtime.batching import outside_vmap
 from ..runtime.tracing import Sites
 from ..settings import check_count
 from ..tasks import Batch
 from .conditioned import Conditioned
 from .functions import Functions
-from .likelihoods import Categorical, Smooth
 from .moment_matching import propagated
 from .natural_gradient import ROUNDS_TO_PREDICT, Factors, ascend
-from .parts import Tree
 from .priors import GaussianPrior, TaskPrior
 from .processes import Update
 from .targets import Targets

@@ -14,9 +14,11 @@ from torch.nn.functional import normalize
 from ..errors import InputError
 from ..inference.svgd import SVGD
 from ..inference.vi import VI
+from ..likelihoods import Gaussian, Hypothesis, Likelihood, Skew
 from ..model.base import Defaults
 from ..model.evidence import Evidence
 from ..model.hypotheses import Hypotheses
+from ..parts import Points, Sizes, Tree, check_part
 from ..runtime.tracing import Sites
 from ..settings import check_positive
 from ..tasks import Batch, Tasks
@@ -24,9 +26,7 @@ from . import kernels, means
 from .conditioned import FunctionValues
 from .estimators import Blocks
 from .latent import LatentGaussian
-from .likelihoods import Gaussian, Hypothesis, Likelihood, Skew
 from .networks import NeedsNetworkError, Network
-from .parts import Points, Sizes, Tree, check_part
 from .priors import MOST_POINTS
 from .processes import Dense, Process
 

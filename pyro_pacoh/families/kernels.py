@@ -19,9 +19,9 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
+from ..parts import Points, Sizes, Tree, check_part, check_scales, merged, numbered
 from ..settings import Settings, check_count
 from .networks import Head, Network
-from .parts import Points, Sizes, Tree, check_part, check_scales, merged, numbered
 
 __all__ = [
     "Columns",

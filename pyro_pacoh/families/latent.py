@@ -15,15 +15,15 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from ..errors import ModelError, PacohError
+from ..likelihoods import Categorical, Smooth
 from ..model.evidence import Evidence, Exact, ImportanceSampling
 from ..model.predictive import Adapted
+from ..parts import describe, leaves
 from ..runtime import distributions
 from ..runtime.tracing import RunTypical, Sites
 from ..tasks import Batch, Tasks
 from .conditioned import Conditioned
 from .estimators import Variational
-from .likelihoods import Categorical, Smooth
-from .parts import describe, leaves
 from .pooling import survey_tasks
 from .priors import GaussianPrior, TaskPrior
 from .processes import Update

@@ -14,15 +14,15 @@ from torch.nn.functional import pad
 
 from ..errors import InputError
 from ..inference.svgd import SVGD
+from ..likelihoods import Gaussian, Hypothesis, Likelihood
 from ..model.base import Defaults
 from ..model.hypotheses import Hypotheses
+from ..parts import Sizes, Tree, around, check_scales
 from ..runtime.tracing import Sites
 from ..tasks import Batch, Tasks
 from ..tasks.names import listing
 from .conditioned import FunctionValues
 from .latent import LatentGaussian, below_diagonal
-from .likelihoods import Gaussian, Hypothesis, Likelihood
-from .parts import Sizes, Tree, around, check_scales
 from .processes import LowRank, Process
 
 _POINTS_A_STEP = 4096

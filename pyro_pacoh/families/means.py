@@ -11,9 +11,9 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from ..parts import Points, Sizes, Tree, check_part, check_scales, numbered
 from ..settings import Settings
 from .networks import Head, Network
-from .parts import Points, Sizes, Tree, check_part, check_scales, numbered
 
 __all__ = ["Constant", "Learned", "Linear", "Mean", "Zero"]
 

@@ -9,9 +9,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..likelihoods.quadrature import sinh_grid
 from .functions import Functions
 from .natural_gradient import Factors, ascend
-from .quadrature import sinh_grid
 from .targets import Targets
 
 _ROUNDS = 20

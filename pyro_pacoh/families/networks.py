@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from ..errors import InputError
+from ..parts import Points, Sizes, around, check_scales
 from ..settings import Settings, check_count
-from .parts import Points, Sizes, around, check_scales
 
 _DEEP_WEIGHTS, _DEEP_BIASES = 1.5, 0.5
 

@@ -18,17 +18,18 @@ from torch import Tensor
 from torch.distributions import Distribution
 from torch.utils._pytree import tree_map
 
+from .. import likelihoods
 from ..errors import ModelError
+from ..likelihoods import Hypothesis, Likelihood
+from ..parts import Sizes, Tree, check_part, filled, leaves
 from ..runtime.isolation import validation
 from ..runtime.tracing import Sites
 from ..settings import check_count
 from ..tasks import Batch
 from ..tasks.batch import MEASURES
-from . import likelihoods
+from .choice import LikelihoodModel
 from .functions import Addition, Functions, Layout
 from .gaps import Gaps
-from .likelihoods import Hypothesis, Likelihood, LikelihoodModel
-from .parts import Sizes, Tree, check_part, filled, leaves
 from .pooling import Pooling, Typical
 from .processes import Process
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from ..parts import Points
 from ..runtime.batching import is_batching
-from .parts import Points
 
 _MOST_POINTS_IN_ONE_BLOCK, _ROWS_IN_A_BLOCK = 512, 96
 

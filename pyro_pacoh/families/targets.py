@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from .likelihoods import Categorical, Likelihood, Smooth
-from .likelihoods.base import Expectation
+from ..likelihoods import Categorical, Likelihood, Smooth
+from ..likelihoods.base import Expectation
+from ..likelihoods.quadrature import normal_grid, weighted_sum
+from ..parts import Tree
 from .natural_gradient import Factors
-from .parts import Tree
-from .quadrature import normal_grid, weighted_sum
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,11 +9,11 @@ from ..inference.laplace import Laplace
 from ..inference.svgd import SVGD
 from ..model.defaults import Defaults
 from ..model.evidence import Evidence
+from ..parts import Tree
 from ..settings import Settings
 from ..tasks import Tasks
 from .estimators import Blocks
 from .gp import GP
-from .parts import Tree
 from .processes import Process
 
 _LARGEST_WHOLE_TASK = 48

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..parts import Points, Tree
 from .kernels import Kernel, both
-from .parts import Points, Tree
 
 
 @dataclass(frozen=True)

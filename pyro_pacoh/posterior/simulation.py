@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Distribution
 
 from ..errors import InputError, ModelError
-from ..families.likelihoods import Hurdle
+from ..likelihoods import Hurdle
 from ..model.base import Model
 from ..model.hypotheses import as_columns
 from ..runtime import distributions

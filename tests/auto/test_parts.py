@@ -10,10 +10,10 @@ from scipy import integrate, stats
 import pyro_pacoh as pacoh
 from pyro_pacoh.auto import stacking
 from pyro_pacoh.families.additive import Serial
-from pyro_pacoh.families.parts import Points
-from pyro_pacoh.families.warps import Positive, Warped
 from pyro_pacoh.inference.laplace import Gaussian, Laplace
+from pyro_pacoh.likelihoods.warps import Positive, Warped
 from pyro_pacoh.objectives.forecast import Forecast
+from pyro_pacoh.parts import Points
 from pyro_pacoh.posterior.quantiles import Quantiles
 from tests.auto.tables import panel, tasks_of
 

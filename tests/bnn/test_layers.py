@@ -8,7 +8,7 @@ from torch.distributions import Bernoulli, MultivariateNormal, Normal, Poisson, 
 
 from pyro_pacoh.families.bnn.gaussian import GaussianProblem
 from pyro_pacoh.families.bnn.variational import expected_log_softmax, fit_layer
-from pyro_pacoh.families.quadrature import normal_grid
+from pyro_pacoh.likelihoods.quadrature import normal_grid
 
 
 def normal(*shape):

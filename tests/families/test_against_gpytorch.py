@@ -10,7 +10,7 @@ from gpytorch import kernels as theirs
 
 import pyro_pacoh as pacoh
 from pyro_pacoh import kernels, means
-from pyro_pacoh.families.parts import Points, Sizes
+from pyro_pacoh.parts import Points, Sizes
 from tests.families import helpers
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import pyro_pacoh as pacoh
-from pyro_pacoh.families.compound import compound
+from pyro_pacoh.likelihoods.compound import compound
 from tests.families import helpers
 
 LETTERS = {"target": lambda f, rng: np.array(list("abc"))[np.digitize(f, [-0.4, 0.4])]}

@@ -9,7 +9,7 @@ from scipy import integrate, stats
 
 import pyro_pacoh as pacoh
 from pyro_pacoh import likelihoods
-from pyro_pacoh.families.compound import compound
+from pyro_pacoh.likelihoods.compound import compound
 from pyro_pacoh.model.predictive import Sampled
 from pyro_pacoh.runtime.isolation import isolated
 from pyro_pacoh.runtime.tracing import RunAt

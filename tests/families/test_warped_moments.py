@@ -7,8 +7,8 @@ import torch
 from scipy import stats
 
 from pyro_pacoh import likelihoods
-from pyro_pacoh.families.compound import compound
-from pyro_pacoh.families.warps import Warped, _warped_moments
+from pyro_pacoh.likelihoods.compound import compound
+from pyro_pacoh.likelihoods.warps import Warped, _warped_moments
 
 
 def test_the_moments_of_warped_student_noise_about_an_uncertain_function():

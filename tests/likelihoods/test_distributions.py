@@ -6,9 +6,9 @@ import torch
 from scipy import integrate, special, stats
 
 from pyro_pacoh import likelihoods as lk
-from pyro_pacoh.families.compound import compound
-from pyro_pacoh.families.likelihoods import Smooth
-from pyro_pacoh.families.likelihoods.tails import log_tail
+from pyro_pacoh.likelihoods import Smooth
+from pyro_pacoh.likelihoods.compound import compound
+from pyro_pacoh.likelihoods.tails import log_tail
 from pyro_pacoh.runtime import distributions
 from pyro_pacoh.runtime.isolation import isolated
 

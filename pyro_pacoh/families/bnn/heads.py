@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from ...inference.vi import mirrored_noise
+from ...likelihoods import Categorical
+from ...likelihoods.quadrature import normal_grid
 from ...runtime.tracing import Sites
 from ...tasks import Batch
-from ..likelihoods import Categorical
 from ..natural_gradient import ROUNDS_TO_PREDICT
-from ..quadrature import normal_grid
 from .gaussian import GaussianLayer, GaussianProblem
 from .response import NOISE_FLOOR
 from .variational import VariationalLayer, expected_log_softmax, fit_layer

@@ -16,17 +16,18 @@ from ...errors import InputError, ModelError
 from ...inference.map import MAP
 from ...inference.svgd import SVGD
 from ...inference.vi import VI
+from ...likelihoods import Categorical, Gaussian, Hypothesis, Likelihood
 from ...model.adaptation import Adaptation, Optimised
 from ...model.base import Defaults
 from ...model.data import DataSpec
 from ...model.evidence import Evidence, PriorSampling
 from ...model.predictive import Adapted
+from ...parts import around, check_part
 from ...runtime.isolation import isolated, validation
 from ...runtime.tracing import Sites
 from ...settings import check_positive
 from ...tasks import Batch, Schema, Tasks
-from ..likelihoods import Categorical, Gaussian, Hypothesis, Likelihood, LikelihoodModel
-from ..parts import around, check_part
+from ..choice import LikelihoodModel
 from ..pooling import survey_tasks
 from .architectures import MLP, Architecture, ConvNet, Scales
 from .exact import GaussianHeads

@@ -12,11 +12,11 @@ import pyro
 import torch
 from torch import Tensor
 
+from ...parts import Sizes, leaves
 from ...runtime.tracing import Sites
 from ...tasks import Batch
 from ..functions import Addition
 from ..gaps import Gaps
-from ..parts import Sizes, leaves
 from ..pooling import Pooling, Typical
 from ..processes import jittered_root
 

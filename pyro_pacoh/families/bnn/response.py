@@ -17,10 +17,10 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from ...likelihoods import Hypothesis, Likelihood
 from ...model.data import DataSpec
+from ...parts import Sizes, Tree
 from ...runtime.tracing import Sites
-from ..likelihoods import Hypothesis, Likelihood
-from ..parts import Sizes, Tree
 
 # As a share of the targets' spread. Data without noise would otherwise have infinite evidence.
 NOISE_FLOOR = 1e-4

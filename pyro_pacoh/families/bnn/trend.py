@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...likelihoods import Log
 from ...tasks import Batch, Tasks
 from ...tasks.splitting import spaced
-from ..likelihoods import Log
 
 if TYPE_CHECKING:
     from .model import BNN

@@ -7,12 +7,12 @@ import pyro
 import torch
 from torch import Tensor
 
+from ...likelihoods import Categorical, Likelihood, Smooth
 from ...model.data import DataSpec
+from ...parts import Sizes, Tree
 from ...runtime.tracing import RunTypical
 from ...tasks import Batch, Tasks
 from ...tasks.batch import MEASURES
-from ..likelihoods import Categorical, Likelihood, Smooth
-from ..parts import Sizes, Tree
 from ..targets import Targets
 from .survey import survey
 

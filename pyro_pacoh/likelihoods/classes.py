@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ...errors import InputError
-from ...tasks import Schema, Tasks
+from ..errors import InputError
 from ..parts import Tree
+from ..tasks import Schema, Tasks
 from .base import Likelihood, WithDerivatives
 
 

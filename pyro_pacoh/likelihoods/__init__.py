@@ -6,16 +6,15 @@
 >>> spending = pacoh.BNN(likelihood=Hurdle(Gamma()))
 """
 
-from ..warps import Log, Skew
 from .amounts import Beta, Gamma, LogNormal
 from .base import Hypothesis as Hypothesis
 from .base import Likelihood
 from .base import Smooth as Smooth
-from .choice import LikelihoodModel as LikelihoodModel
 from .classes import Bernoulli, Categorical
 from .counts import Binomial, NegativeBinomial, Poisson
 from .noise import Gaussian, StudentT
 from .ordinal import Ordinal
+from .warps import Log, Skew
 from .zeros import Hurdle, ZeroInflated
 
 __all__ = [

@@ -4,14 +4,14 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, Self
 
-from ...model.base import Model, check_training_tasks
-from ...model.data import DataSpec
-from ...tasks import Scaling, Schema, Tasks
-from ...tasks.batch import MEASURES
-from .base import Likelihood
-from .classes import Bernoulli, Categorical
-from .counts import Binomial, NegativeBinomial
-from .ordinal import Ordinal
+from ..likelihoods.base import Likelihood
+from ..likelihoods.classes import Bernoulli, Categorical
+from ..likelihoods.counts import Binomial, NegativeBinomial
+from ..likelihoods.ordinal import Ordinal
+from ..model.base import Model, check_training_tasks
+from ..model.data import DataSpec
+from ..tasks import Scaling, Schema, Tasks
+from ..tasks.batch import MEASURES
 
 
 class LikelihoodModel(Model):
@@ -52,7 +52,8 @@ class LikelihoodModel(Model):
 
     def attach(self, data: DataSpec) -> Self:
         model = super().attach(data)
-        object.__setattr__(model, "likelihood", self.natural_likelihood(data.schema).attach(data))
+        likelihood, scores = self.natural_likelihood(data.schema), data.facts.get("ordinal_scores")
+        object.__setattr__(model, "likelihood", likelihood.attach(data.schema, scores))
         return model
 
     def _facts(self, data: DataSpec, tasks: Tasks) -> dict[str, Any]:

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.distributions import Distribution
 from torch.nn.functional import softplus
 
-from ...errors import ModelError
-from ...tasks import Schema, Tasks
+from ..errors import ModelError
 from ..parts import Sizes, Tree, check_scales
+from ..tasks import Schema, Tasks
 from .base import MOST_LOG, Likelihood, WithDerivatives, column_means, measures_of
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
-from ...runtime import distributions
+from ..runtime import distributions
 from .tails import log_complement, log_tail
 
 _MOST_DOUBLINGS = 60

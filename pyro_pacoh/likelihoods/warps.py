@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.distributions import ComposeTransform, ExpTransform, Transform, constraints
 from torch.nn.functional import logsigmoid, softplus
 
+from ..parts import Sizes, Tree, check_scales
 from ..runtime import distributions
 from ..settings import Settings
-from .parts import Sizes, Tree, check_scales
 
 # In units of the scale before the warp.
 _REACH, _NODES = 400.0, 64

@@ -12,11 +12,10 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints
 from torch.nn.functional import logsigmoid, pad
 
-from ...errors import InputError, ModelError
-from ...model.data import DataSpec
-from ...settings import check_count
-from ...tasks import Tasks
+from ..errors import InputError, ModelError
 from ..parts import Sizes, Tree, check_scales
+from ..settings import check_count
+from ..tasks import Schema, Tasks
 from .base import WithDerivatives, column_means
 
 _MOST_LEVELS = 101
@@ -125,10 +124,9 @@ class Ordinal(WithDerivatives):
     def facts(self) -> dict[str, Any]:
         return {"ordinal_scores": self.scores} if self.scores else {}
 
-    def attach(self, data: DataSpec) -> Self:
-        if classes := data.schema.classes:
+    def attach(self, schema: Schema, scores: tuple[int, ...] | None) -> Self:
+        if classes := schema.classes:
             return replace(self, scores=None, classes=max(2, len(classes)))
-        scores = data.facts.get("ordinal_scores")
         return replace(self, scores=scores, classes=None) if scores and not self.scores else self
 
     def level(self, tasks: Tasks) -> Tensor:

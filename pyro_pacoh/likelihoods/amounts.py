@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ...tasks import Scaling, Tasks
 from ..parts import Sizes, Tree, check_scales
+from ..tasks import Scaling, Tasks
 from .base import MOST_LOG, Smooth, column_means, measures_of
 from .inflated import Inflated
 from .noise import by_geometric_mean

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.distributions import Distribution
 from torch.nn.functional import logsigmoid
 
-from ...errors import InputError
-from ...tasks import Scaling, Schema, Tasks
+from ..errors import InputError
 from ..parts import Sizes, Tree, check_part
+from ..tasks import Scaling, Schema, Tasks
 from .amounts import Amounts, Gamma, LogNormal
 from .base import Smooth
 from .counts import Binomial, NegativeBinomial, Poisson, log_exposure

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch import distributions as td
 from torch.nn.functional import logsigmoid
 
-from ...runtime import distributions
-from ..warps import Warped
+from ..runtime import distributions
+from .warps import Warped
 
 # Pairs of terms. Away from the mean a few suffice; at it, these serve for shapes up to about 500.
 _DEPTH = 16

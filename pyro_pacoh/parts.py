@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ..errors import InputError, ModelError
-from ..runtime import distributions
-from ..settings import check_part as check_part
-from ..settings import check_positive
+from .errors import InputError, ModelError
+from .runtime import distributions
+from .settings import check_part as check_part
+from .settings import check_positive
 
 Tree = dict[str, Any]
 

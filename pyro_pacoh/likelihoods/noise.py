@@ -7,11 +7,11 @@ import pyro.distributions as dist
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ...errors import InputError, ModelError
-from ...tasks import Scaling, Schema, Tasks
+from ..errors import InputError, ModelError
 from ..parts import Sizes, Tree, check_part, check_scales
-from ..warps import Log, Positive, Warp
+from ..tasks import Scaling, Schema, Tasks
 from .base import Likelihood, Smooth, WithDerivatives, column_means
+from .warps import Log, Positive, Warp
 
 
 @dataclass(frozen=True)

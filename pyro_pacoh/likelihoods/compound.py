@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from ..parts import Tree
 from ..runtime import distributions
-from .likelihoods import Bernoulli, Categorical, Gaussian, Likelihood, Ordinal, Smooth
-from .likelihoods.tails import log_tail
-from .parts import Tree
+from . import Bernoulli, Categorical, Gaussian, Likelihood, Ordinal, Smooth
 from .quadrature import normal_grid, normal_points, sinh_grid
+from .tails import log_tail
 
 _REACH = 8.0  # standard deviations of f
 

@@ -11,15 +11,14 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ...errors import InputError, ModelError
-from ...model.data import DataSpec
-from ...settings import Settings
-from ...tasks import Scaling, Schema, Tasks
-from ...tasks.batch import MEASURES
+from ..errors import InputError, ModelError
 from ..parts import Sizes, Tree
-from ..quadrature import expected_derivatives, normal_grid, weighted_sum
-from ..warps import Warp, Warped
+from ..settings import Settings
+from ..tasks import Scaling, Schema, Tasks
+from ..tasks.batch import MEASURES
+from .quadrature import expected_derivatives, normal_grid, weighted_sum
 from .tails import log_tail
+from .warps import Warp, Warped
 
 # The largest |f| that a link takes; exp of it is finite in single precision, also when squared.
 MOST_LOG = 40.0
@@ -150,8 +149,8 @@ class Likelihood(Settings, ABC):
         """What `sized` found and the schema does not say. A saved prior keeps it."""
         return {}
 
-    def attach(self, data: DataSpec) -> Self:
-        """As `sized`, for data that are only described, as in a saved prior."""
+    def attach(self, schema: Schema, scores: tuple[int, ...] | None) -> Self:
+        """As `sized`, for data that are only described, as in a saved prior, by any `scores`."""
         return self
 
     def latent_shape(self, schema: Schema) -> tuple[int, ...]:
