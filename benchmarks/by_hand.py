@@ -7,8 +7,8 @@ to the log target, (K,). `benchmarks.speed` checks them against the library and 
 import math
 
 import torch
-
 from pyro_pacoh.families.bnn.gaussian import GaussianProblem
+
 from pyro_pacoh.families.bnn.response import NOISE_FLOOR
 from pyro_pacoh.inference.target import Target
 from pyro_pacoh.inference.vi import mirrored_noise

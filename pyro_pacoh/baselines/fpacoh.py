@@ -111,7 +111,7 @@ class FPACOH(MLL):
             log_ratio = whitened.diagonal(dim1=-2, dim2=-1).log().sum(-1)
             return (whitened.square().sum((-2, -1)) - x.shape[1]) / 2 - log_ratio
 
-        return gp.summed(gp.per_function(one, phi))
+        return gp.layout.summed(gp.per_function(one, phi))
 
 
 @dataclass(frozen=True)

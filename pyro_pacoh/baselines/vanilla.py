@@ -50,8 +50,8 @@ def vanilla_bnn(scale: float = 1.0, noise: float = 0.2, network: Any = None) -> 
 class VanillaBNN(BNN):
     """See `vanilla_bnn`."""
 
-    def inspect(self, tasks: Tasks) -> dict[str, Any]:
-        facts = super().inspect(tasks)
+    def statistics(self, tasks: Tasks) -> dict[str, Any]:
+        facts = super().statistics(tasks)
         return facts | {"residual": torch.ones_like(facts["residual"])}
 
     def hyper_prior(self) -> Sites:

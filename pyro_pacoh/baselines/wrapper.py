@@ -31,7 +31,7 @@ class Wrapper(Model):
 
     hyper_prior, prior, likelihood = _of_base("hyper_prior", "prior", "likelihood")
     family, hypotheses, defaults = _of_base("family", "hypotheses", "defaults")
-    is_exact, log_evidence, condition = _of_base("is_exact", "log_evidence", "condition")
+    gaussian, closed_form = _of_base("gaussian", "closed_form")
     default_evidence, default_adaptation = _of_base("default_evidence", "default_adaptation")
     learn_scaling, check_targets, readable = _of_base("learn_scaling", "check_targets", "readable")
 

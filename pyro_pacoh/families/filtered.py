@@ -13,7 +13,6 @@ from torch.nn.functional import pad
 from ..model.predictive import Adapted, Mixture, Statistic
 from ..runtime.tracing import Sites
 from ..tasks import Batch
-from .conditioned import for_each_draw
 from .regimes import Regimes
 
 
@@ -47,7 +46,7 @@ class Filtered(Adapted):
             moves = pad(moves, (0, int((~mask).sum())), value=stays)
             return torch.cat([group[:, None], moves], 1).to(y)
 
-        return for_each_draw(components, several)
+        return _for_each_draw(components, several)
 
     def chain(self, prior: int) -> Regimes:
         """That of one of the K priors."""
@@ -78,7 +77,7 @@ class _Predictive(Mixture):
             drawn = _values(adapted.chain(prior), time, y[order], count)[:, order.argsort()]
             return pad(drawn[:, y.isnan()], (0, int((~query.mask).sum())))
 
-        return for_each_draw(components, several)
+        return _for_each_draw(components, several)
 
     @cached_property
     def _distribution(self) -> dist.MixtureSameFamily:
@@ -130,3 +129,17 @@ def _values(regimes: Regimes, time: Tensor, y: Tensor, count: int) -> Tensor:
     for nearest in (later, earlier):
         level = y[nearest].where(known[nearest] & (began[:, nearest] == began), level)
     return level + regimes.noise * torch.randn_like(level)
+
+
+def _for_each_draw(components: Tensor, function: Callable[[int, int, int], Tensor]) -> Tensor:
+    """Collect `function(prior, task, count)`, which makes `count` draws, into (S, B, ...)."""
+    result = None
+    for task, chosen in enumerate(components.T):
+        for prior in chosen.unique().tolist():
+            rows = chosen == prior
+            drawn = function(prior, task, int(rows.sum()))
+            if result is None:
+                result = drawn.new_empty(*components.shape, *drawn.shape[1:])
+            result[rows, task] = drawn
+    assert result is not None
+    return result

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from ..model.data import DataSpec
+from ..model.gaussian.functions import Addition
 from ..tasks import Batch
 from ..tasks.columns import Column
-from .functions import Addition
 
 # From x, (G, n, d), and covariates, (G, c), to the prior's mean (G, n, *latent_shape), or to that
 # and its covariance (G, n, n, *latent_shape).

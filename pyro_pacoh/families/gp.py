@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import pyro
 import pyro.distributions as dist
@@ -11,24 +11,23 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from ..errors import InputError
 from ..inference.svgd import SVGD
 from ..inference.vi import VI
 from ..likelihoods import Gaussian, Hypothesis, Likelihood, Skew
 from ..model.base import Defaults
+from ..model.blocks import Blocks
 from ..model.evidence import Evidence
+from ..model.gaussian.function_values import FunctionValues
+from ..model.gaussian.primitives import gaussian_process
+from ..model.gaussian.processes import Dense, Process
 from ..model.hypotheses import Hypotheses
 from ..parts import Points, Sizes, Tree, check_part
 from ..runtime.tracing import Sites
 from ..settings import check_positive
 from ..tasks import Batch, Tasks
 from . import kernels, means
-from .conditioned import FunctionValues
-from .estimators import Blocks
-from .latent import LatentGaussian
 from .networks import NeedsNetworkError, Network
-from .priors import MOST_POINTS
-from .processes import Dense, Process
+from .priors import GaussianPrior, Prior
 
 _LARGEST_WHOLE_TASK = 128
 _POINTS_A_STEP = 160
@@ -43,7 +42,7 @@ _KERNEL = (
 
 
 @dataclass(frozen=True, repr=False)
-class GP(LatentGaussian):
+class GP(GaussianPrior):
     """Each task's function is a draw from a Gaussian process, whose parts all tasks share.
 
     The default suits tables of any kind: a straight line plus a network for the mean, a smooth
@@ -77,6 +76,7 @@ class GP(LatentGaussian):
     rank: int | None = None
 
     is_opaque = True
+    gap_nodes = 5
 
     # The Pyro model. Its third function is the field `likelihood`, which observes y given f.
 
@@ -85,14 +85,18 @@ class GP(LatentGaussian):
         phi = {name: pyro.sample(name, fn) for name, fn in self.declared.items()}
         return phi | self.sample_levels(phi)
 
-    def prior(self, phi: Sites, x: Tensor, covariates: Tensor, **extras: Tensor) -> Hypothesis:
+    def prior(
+        self, phi: Sites, x: Tensor, covariates: Tensor | None = None, **extras: Tensor
+    ) -> Hypothesis:
         """f(x) = mean(x) + L u, where L Lᵀ = kernel(x, x) and u ~ N(0, s·I)."""
+        process, values = self.functions(phi, Batch.of_inputs(x, self.described(x, covariates)))
         scale = self.sample_scale(phi)
-        prior = self.prior_of(phi, Batch.of_inputs(x, covariates, **extras), static=True)
-        root = prior.functions.own.factored().features
-        fn = dist.Normal(torch.zeros_like(prior.functions.own.mean), scale[..., None])
-        whitened = pyro.sample("whitened", fn.to_event())
-        return self.sample_hypothesis(prior, (root @ whitened[..., None])[..., 0], scale)
+        zeros = torch.zeros(process.mean.shape[x.dim() - 2 :], **self.data.like)
+        whitened = pyro.sample("whitened", dist.Normal(zeros, scale[..., None]).to_event())
+        f = gaussian_process(process, whitened, self.layout)
+        return self.hypothesis(phi, Hypothesis(f, values), scale, x, covariates, **extras)
+
+    # Its parts.
 
     def declare(self, sizes: Sizes) -> Tree:
         described = sizes.with_inputs(sizes.inputs + self.data.schema.n_covariates)
@@ -103,7 +107,7 @@ class GP(LatentGaussian):
                 "mean": self.mean.hyper_prior(seen),
                 "kernel": self.kernel.hyper_prior(seen.with_inputs(sizes.inputs)),
             }
-            if self.log_noise and "noise" in self.likelihood.hyper_prior(sizes):
+            if self.log_noise and "noise" in self.observation.hyper_prior(sizes):
                 tree["log_noise"] = self.log_noise.hyper_prior(seen)
             if self.n_factors:
                 tree |= {name: sizes.normal(0.0, 0.6, self.n_factors) for name in _MIXING}
@@ -130,8 +134,17 @@ class GP(LatentGaussian):
         kernel = partial(self.kernel, values["kernel"])
         return Dense(self.mean(values["mean"], points), Points(x, features), kernel), factor
 
-    def stacked(self, phi: Sites, mean: Tensor, inputs: Points) -> Process:
-        """Linked targets are mixtures B g of the functions g, with B ∝ I + loadings·sourcesᵀ."""
+    def functions(self, phi: Sites, rows: Batch) -> Prior:
+        """All functions as one process in `layout`, and the likelihood's values.
+
+        Linked targets are mixtures B g of the functions g, with B ∝ I + loadings·sourcesᵀ.
+        """
+        if not self.latent_shape:
+            return self.prior_at(self.values(phi), rows)
+
+        def one_function(values: Tree) -> tuple[Tensor, Points, Tree]:
+            process, own = self.prior_at(values, rows)
+            return process.mean, cast(Dense, process).points, own
 
         def kernel(a: Points, b: Points) -> Tensor:
             def one(values: Tree, *parts: Tensor) -> Tensor:
@@ -146,7 +159,9 @@ class GP(LatentGaussian):
             blocks = (each @ (mixing[:, None] * mixing).flatten(0, 1).T).unflatten(-1, mixing.shape)
             return blocks.transpose(-3, -2).flatten(-2).flatten(-3, -2)[..., None, :, :]
 
-        return Dense(mean, Points(*(part.movedim(-1, 0) for part in inputs)), kernel, stacked=True)
+        mean, points, values = self.per_function(one_function, phi)
+        points = Points(*(part.movedim(-1, 0) for part in points))
+        return Prior(Dense(self.layout.inward(mean), points, kernel, stacked=True), values)
 
     # The settings.
 
@@ -195,7 +210,7 @@ class GP(LatentGaussian):
             methods=(SVGD(particles=12), VI(2, 0.003, self._network_sites, 0.02)),
             steps=500,
             learning_rate=0.05,
-            batch_size=max(2, round(_POINTS_A_STEP / points / self.points_a_row**0.5)),
+            batch_size=max(2, round(_POINTS_A_STEP / points / self.layout.points_a_row**0.5)),
             jitter=1.0,
             span=(0.4, 8.0),
         )
@@ -210,24 +225,17 @@ class GP(LatentGaussian):
         return {
             "network": self.network.alternatives() if self.network else [],
             "kernel": [kernels.Matern(0.5) + kernels.Linear()],
-            "likelihood": self.likelihood.alternatives(),
+            "likelihood": self.observation.alternatives(),
         }
 
     def default_evidence(self) -> Evidence:
         whole = super().default_evidence()
-        size = max(16, min(64, _LARGEST_WHOLE_TASK // self.points_a_row))
+        size = max(16, min(64, _LARGEST_WHOLE_TASK // self.layout.points_a_row))
         return Blocks(size, evidence=whole) if self.data.facts["largest"] > 2 * size else whole
 
     @property
-    def hypotheses(self) -> Hypotheses:
+    def own_hypotheses(self) -> Hypotheses:
         return FunctionValues(self)
-
-    def check_size(self, points: int, what: str) -> None:
-        if points > (most := MOST_POINTS // self.points_a_row):
-            raise InputError(
-                f"{what} of {points:,} points is too large for GP, whose memory grows with their "
-                f"square; the limit is {most:,}. Take a subset, or use Linear or BNN."
-            )
 
 
 _PLAIN: dict[str, Any] = {"likelihood": Gaussian(), "log_noise": None, "task_scale": False}
@@ -237,7 +245,7 @@ class EssayGP(GP):
     """See `GP.essay`."""
 
     def defaults(self, tasks: Tasks) -> Defaults:
-        spread = self.likelihood.spread  # type: ignore[attr-defined]
+        spread = self.observation.spread  # type: ignore[attr-defined]
         return replace(
             super().defaults(tasks),
             methods=(SVGD(particles=5, per_coordinate=False), VI(samples=4, initial_scale=0.01)),

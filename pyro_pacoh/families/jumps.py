@@ -139,8 +139,8 @@ class Jumps(Model):
     # The closed form, which sums over all paths.
 
     @property
-    def is_exact(self) -> bool:
-        return True
+    def closed_form(self) -> "Jumps":
+        return self
 
     def log_evidence(self, phi: Sites, batch: Batch, power: Tensor) -> Tensor:
         _check_power(power)

@@ -1,170 +1,260 @@
-"""What `GP` and `Linear` share: the closed forms of a Gaussian prior, and how they meet a table.
+"""What `Linear`, `GP` and `BNN` share: a latent function f, observed through a `Likelihood`.
 
-The closed forms are shortcuts. They give what integrating the family's Pyro code would, and
-tests/families/test_closed_forms.py holds them to that.
+A table may add a remainder to f: the effects of pooled levels, of imputed inputs, and of single
+rows. The default likelihood gives way to the one that the table calls for.
 """
 
-import math
-from contextlib import suppress
-from dataclasses import fields
-from typing import Any
+import copy
+from abc import abstractmethod
+from collections.abc import Collection
+from dataclasses import fields, replace
+from functools import cached_property, partial
+from inspect import ismethod
+from typing import Any, ClassVar, Self
 
-import numpy as np
+import pyro
+import pyro.distributions as dist
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
 
-from ..errors import ModelError, PacohError
-from ..likelihoods import Categorical, Smooth
-from ..model.evidence import Evidence, Exact, ImportanceSampling
-from ..model.predictive import Adapted
-from ..parts import describe, leaves
+from ..likelihoods import (
+    Bernoulli,
+    Binomial,
+    Categorical,
+    Likelihood,
+    NegativeBinomial,
+    Ordinal,
+)
+from ..model.base import check_training_tasks
+from ..model.data import DataSpec
+from ..model.gaussian.declared import Declared
+from ..model.gaussian.functions import Addition, Layout, Remainder
+from ..model.gaussian.primitives import remainder
+from ..model.gaussian.program import GaussianProgram
+from ..model.gaussian.verification import holds, ignores_padding
+from ..model.hypotheses import Hypotheses
+from ..parts import check_part
 from ..runtime import distributions
+from ..runtime.isolation import isolated
 from ..runtime.tracing import RunTypical, Sites
-from ..tasks import Batch, Tasks
-from .conditioned import Conditioned
-from .estimators import Variational
-from .pooling import survey_tasks
-from .priors import GaussianPrior, TaskPrior
-from .processes import Update
-
-_HALF_LOG_2PI = math.log(2 * math.pi) / 2
-_UNREADABLE = ("weights", "loadings", "sources", ".effects")
-# If no more of the training rows repeat the inputs of another in their task, inputs name a row.
-_MOST_REPEATS = 0.01
+from ..tasks import Batch, Scaling, Schema, Tasks
+from ..tasks.batch import MEASURES
+from .gaps import Gaps
+from .pooling import Pooling, Typical
+from .ready import ReadyModel
 
 
-class LatentGaussian(GaussianPrior):
-    """A `GaussianPrior` with its closed forms."""
+class _LikelihoodField:
+    """Lets a subclass's method `likelihood` reach the field of that name, through `super()`."""
 
-    def log_evidence(self, phi: Sites, batch: Batch, power: Tensor) -> Tensor:
-        return self._updated(phi, batch, power)[2]
+    def __init__(self, default: Likelihood) -> None:
+        self.default = default
 
-    def expected_log_likelihoods(
-        self, phi: Sites, context: Batch, power: Tensor, rows: Batch
-    ) -> tuple[Tensor, Tensor]:
-        """ln Z of the context, and under its Gibbs posterior E ln p(y | f) at each of `rows`."""
-        here, update, log_evidence = self._updated(phi, context, power)
-        there = self.prior_of(phi, rows, context)
-        mean, variance = here.functions.posterior(update, there.functions)
-        y, log_slope, noise = self._gaussian(there, rows)
-        if there.functions.row_features is not None:  # a new row's shared noise is still noise
-            noise = noise.hypot(there.functions.row_features.norm(dim=-1))
-        misfit, terms = (y - mean).square(), log_slope - _HALF_LOG_2PI - noise.log()
-        if (df := self.scale_df(phi)) is not None:  # 1/s ~ Gamma(shape, rate) under Q
-            shape = (df + self.layout.total(context.powers(power)))[:, None] / 2
-            rate = (df + update.quadratic)[:, None] / 2
-            misfit, terms = misfit * shape / rate, terms + (shape.digamma() - rate.log()) / 2
-        terms = terms - (misfit + variance) / (2 * noise.square())
-        return log_evidence, self.summed(rows.extras.get("observed", 1) * terms)
+    def __get__(self, model: Any, owner: type) -> Likelihood:
+        return self.default if model is None else model.observation
 
-    def _updated(self, phi: Sites, batch: Batch, power: Tensor) -> tuple[TaskPrior, Update, Tensor]:
-        """The prior at the rows, what their targets say, and ln Z."""
-        prior, powers, total = self.prior_of(phi, batch), batch.powers(power), self.layout.total
-        y, log_slope, noise = self._gaussian(prior, batch)
-        update = prior.functions.update(y, powers / noise.square())
-        shared = total(powers * (log_slope - _HALF_LOG_2PI - noise.log())) - update.log_det / 2
-        if (df := self.scale_df(phi)) is None:
-            return prior, update, self.summed(shared - update.quadratic / 2)
-        before, after = df / 2, (df + total(powers)) / 2
-        gained = after.lgamma() - after * (before + update.quadratic / 2).log()
-        lost = before.lgamma() - before * before.log()
-        return prior, update, self.summed(shared + gained - lost)
 
-    def condition(self, phis: Sites, context: Batch, power: Tensor) -> Adapted:
-        return Conditioned.of(self, phis, context, power, LatentGaussian._observed)
+class LatentFunction(ReadyModel):
+    """A dataclass whose field `likelihood` is also its third Pyro function."""
 
-    def _observed(self, prior: TaskPrior, context: Batch, power: Tensor) -> tuple[Tensor, Tensor]:
-        y, _, noise = self._gaussian(prior, context)
-        return y, context.powers(power) / noise.square()
+    likelihood: Likelihood
+    _observation: Likelihood
+    gap_nodes: ClassVar[int] = 3  # of the quadrature over an imputed value
 
-    def _gaussian(self, prior: TaskPrior, rows: Batch) -> tuple[Tensor, Tensor | float, Tensor]:
-        """g(y), ln g′(y), and the sd of g(y) given f."""
-        y = rows.y
-        if "observed" in rows.extras:
-            y = y.where(rows.extras["observed"], self.likelihood.filler)
-        return *self.likelihood.from_targets(prior.values, y), self.noise_scale(prior.values)
+    # Pyro code for the families' own functions.
 
-    def default_evidence(self) -> Evidence:
-        if self.is_exact:
-            return Exact()
-        if "softmax_bound" in self.data.facts:  # priors saved without it use importance sampling
-            return Variational(rounds=4)
-        return Variational() if isinstance(self.likelihood, Smooth) else ImportanceSampling()
+    def sample_levels(self, phi: Sites) -> Sites:
+        """The effect of each training level of a pooled column, ~ N(0, that column's scale²)."""
+        return self._pooling.sample(phi, partial(self.typical, phi))
 
-    # The data.
+    def sample_remainder(self, added: Remainder, scale: Tensor | float = 1.0) -> Tensor:
+        """A draw of the remainder, each group's `scale` times as wide."""
+        rows = added.mean.shape[-1 - len(self.latent_shape)] * self.layout.points_a_row
+        zeros = torch.zeros(*self.layout.groups, rows, **self.data.like)
+        fn = dist.Normal(zeros, scale[..., None] if isinstance(scale, Tensor) else scale)
+        return remainder(added, pyro.sample("remainder", fn.to_event()))
 
-    def inspect(self, tasks: Tasks) -> dict[str, Any]:
-        if tasks.schema.image_shape:
-            raise ModelError(
-                f"{type(self).__name__} takes rows of numbers, not inputs of shape "
-                f"{tasks.schema.x_shape}. Flatten them, or use BNN."
-            )
-        self.check_targets(tasks)
-        if not self.declared and not self.is_linear:
-            raise ModelError("All hyper-parameters are fixed. Give a part a spread above 0.")
-        facts = {"level": self.likelihood.level(tasks), "largest": int(tasks.sizes.max())}
-        if isinstance(self.likelihood, Categorical):
-            facts["softmax_bound"] = True
-        if self.n_noise_factors:
-            rows = np.unique(np.column_stack([tasks.owners, tasks.x]), axis=0)
-            facts["inputs_name_a_row"] = len(rows) >= (1 - _MOST_REPEATS) * len(tasks.x)
-        return facts | survey_tasks(tasks, self.data, self.likelihood, self.is_linear)
+    def remainder(
+        self, phi: Sites, x: Tensor, covariates: Tensor, context: Any = None, **extras: Tensor
+    ) -> Remainder:
+        """The prior of the remainder at x, in terms that it shares with a `context`, a `Batch`."""
+        shape = x.shape[: x.dim() - len(self.data.schema.x_shape)]
+        zero = torch.zeros(*shape, *self.latent_shape, **self.data.like)
+        rows = Batch(
+            x, zero, torch.ones(shape, dtype=torch.bool, device=x.device), covariates, extras
+        )
+        context = rows if context is None else context
+        static = len(shape) == 1  # under `vmap` over tasks, no shape may depend on the data
+        added = self._pooling.at(phi, rows, context, static)
+        if self.observation.has_row_effects:
+            stddev = phi["likelihood.overdispersion"].reshape(self.latent_shape)
+            added.append(Addition(nugget=zero + stddev.square()))
+        if self.data.schema.keep_missing:
+            added += [
+                self._gaps.in_inputs(partial(self.function_moments, phi), rows, static),
+                self._gaps.in_covariates(partial(self.function_mean, phi), rows, context, static),
+            ]
+        return Remainder.of(self.layout, zero, added)
 
-    # The hyper-parameters.
+    def described(self, x: Tensor, covariates: Tensor | None) -> Tensor:
+        """The covariates, which a caller may leave out if there are none."""
+        tasks = x.shape[: x.dim() - len(self.data.schema.x_shape) - 1]
+        return x.new_zeros(*tasks, 0) if covariates is None else covariates
 
-    def readable(self, phi: Sites) -> Sites:
-        """φ without weights and level effects; for linked targets, with their correlations.
+    @abstractmethod
+    def function_moments(self, phi: Sites, x: Tensor, covariates: Tensor) -> tuple[Tensor, Tensor]:
+        """f's mean (G, n, *latent_shape) and covariance (G, n, n, ...) without the remainder."""
 
-        Correlations are listed from below the diagonal, row by row. Those of the targets are
-        between the tasks' functions at the average input.
-        """
-        found = {name: value for name, value in phi.items() if not name.endswith(_UNREADABLE)}
-        if self.n_factors:
-            schema, like = self.data.schema, self.data.like
-            x, covariates = torch.zeros(1, *schema.x_shape), torch.zeros(schema.n_covariates)
-            row = Batch.of_inputs(x, covariates).to(**like)
-            covariance = self.prior_of(phi, row).functions.own.covariance[0]
-            spread = covariance.diagonal().sqrt()
-            found["target_correlation"] = below_diagonal(covariance / spread / spread[:, None])
-        if self.n_noise_factors:
-            _, loadings = self.noise_shares(phi)
-            found["noise_correlation"] = below_diagonal(loadings @ loadings.T)
-        return found
+    @abstractmethod
+    def function_mean(self, phi: Sites, x: Tensor, covariates: Tensor) -> Tensor:
+        """The first of those."""
+
+    @abstractmethod
+    def typical(self, phi: Sites, x: Tensor, covariates: Tensor) -> Typical:
+        """The model at single rows, (n, d) and (n, c), from which pooled effects start."""
+
+    @cached_property
+    def latent_shape(self) -> tuple[int, ...]:
+        """() for one function, (k,) for several."""
+        return self.observation.latent_shape(self.data.schema)
+
+    @property
+    def layout(self) -> Layout:
+        """How the functions are arranged for linear algebra."""
+        return Layout(self.latent_shape, False)
+
+    @property
+    def has_remainder(self) -> bool:
+        """Whether f has one, which takes a latent value for each row."""
+        schema = self.data.schema
+        return bool(schema.pooled or schema.keep_missing or self.observation.has_row_effects)
+
+    @cached_property
+    def _pooling(self) -> Pooling:
+        with torch.inference_mode(False):
+            return Pooling.of(self.data)
+
+    @cached_property
+    def _gaps(self) -> Gaps:
+        with torch.inference_mode(False):
+            return Gaps.of(self.data, self.gap_nodes)
+
+    # The solver.
+
+    @property
+    def own_program(self) -> GaussianProgram | None:
+        return Declared(self)
+
+    def runs_as_written(self, phi: Sites, batch: Batch) -> bool:
+        program = self.gaussian
+        return not program or (
+            holds(program, phi, [batch]) and ignores_padding(program, phi, batch)
+        )
+
+    # The likelihood.
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if isinstance(default := vars(cls).get("likelihood"), Likelihood):
+            cls.likelihood = _LikelihoodField(default)  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        given = vars(self).pop("likelihood")
+        if ismethod(given):  # `dataclasses.replace` has found a subclass's method
+            given = getattr(given.__self__, "observation", given)
+        check_part("likelihood", given, Likelihood, "likelihoods.StudentT()")
+        self._observe_by(given)
+
+    @property
+    def observation(self) -> Likelihood:
+        """The field `likelihood`, also if a subclass has a method of that name."""
+        return self._observation
+
+    def _observe_by(self, likelihood: Likelihood) -> None:
+        vars(self)["_observation"] = likelihood
+        if isinstance(type(self).likelihood, Likelihood):
+            vars(self)["likelihood"] = likelihood
+
+    def natural_likelihood(self, schema: Schema) -> Likelihood:
+        """The likelihood that was chosen, or in place of the default the one that suits."""
+        if "likelihood" in self._changed_fields:
+            return self.observation
+        if schema.classes:
+            return self.class_likelihood(schema)
+        measures = dict(schema.measures)
+        if "trials" in measures:
+            return Binomial()
+        if "exposure" in measures:
+            return NegativeBinomial()
+        if "stderr" in measures:
+            return replace(self.observation, warp=None)  # type: ignore[type-var]
+        return self.observation
+
+    def class_likelihood(self, schema: Schema) -> Likelihood:
+        """The default for targets that are classes."""
+        if (count := len(schema.classes or ())) <= 2:
+            return Bernoulli()
+        return Ordinal(classes=count) if schema.targets[0].ordered else Categorical()
+
+    def bind(self, tasks: Tasks, **options: Any) -> Self:
+        check_training_tasks(tasks)
+        likelihood, model = self.natural_likelihood(tasks.schema), copy.copy(self)
+        likelihood.check_measures(tasks.schema)
+        model._observe_by(likelihood.sized(tasks))
+        return super(LatentFunction, model).bind(tasks, **options)
+
+    def attach(self, data: DataSpec) -> Self:
+        model, scores = super().attach(data), data.facts.get("ordinal_scores")
+        model._observe_by(self.natural_likelihood(data.schema).attach(data.schema, scores))
+        return model
+
+    def _facts(self, data: DataSpec, tasks: Tasks) -> dict[str, Any]:
+        return super()._facts(data, tasks) | self.observation.facts()
+
+    @property
+    def takes(self) -> Collection[str]:
+        return *MEASURES, "weights", "pooled", "keep_missing"
+
+    def learn_scaling(self, tasks: Tasks) -> Scaling:
+        scaling = self.observation.scaling(tasks)
+        if self.likelihood is self.observation or not scaling.y_shift.any():
+            return scaling
+        return (
+            scaling
+            if self._observes_real_numbers(tasks, scaling)
+            else Scaling.learn(tasks, y=False)
+        )
+
+    def _observes_real_numbers(self, tasks: Tasks, scaling: Scaling) -> bool:
+        """A subclass's own likelihood may be of counts or amounts, which must not be centred."""
+        data = DataSpec(tasks.schema, scaling, self.default_dtype())
+        with isolated(0), torch.no_grad():
+            model = self.attach(replace(data, facts=self.attach(data).statistics(tasks)))
+            phi, task = RunTypical().call(model.hyper_prior), data.example.take(0)
+            try:
+                drawn = RunTypical().call(model.prior, phi, task.x, task.covariates, **task.extras)
+                return distributions.is_real(Hypotheses(model).outputs(drawn, task)[-1])
+            except Exception:  # the checked run will say what is wrong, if anything is
+                return True
+
+    def check_targets(self, tasks: Tasks) -> None:
+        self.observation.check_targets(tasks)
+        if self._data and self.is_changed:
+            self._as_user_code.check_targets(tasks)
+
+    # Printing.
+
+    @property
+    def field_values(self) -> dict[str, Any]:
+        """The arguments that make this model."""
+        found = {field.name: getattr(self, field.name) for field in fields(self)}  # type: ignore[arg-type]
+        return found | {"likelihood": self.observation}
+
+    @property
+    def _changed_fields(self) -> dict[str, Any]:
+        default = {field.name: field.default for field in fields(self)}  # type: ignore[arg-type]
+        return {name: v for name, v in self.field_values.items() if v != default[name]}
 
     def __repr__(self) -> str:
-        default = {field.name: field.default for field in fields(self)}  # type: ignore[arg-type]
-        changed = (
-            f"{name}={getattr(self, name)!r}"
-            for name in default
-            if getattr(self, name) != default[name]
-        )
+        changed = (f"{name}={value!r}" for name, value in self._changed_fields.items())
         return f"{type(self).__name__}({', '.join(changed)})"
-
-    def __str__(self) -> str:
-        """The parts and every hyper-prior, in standardised units."""
-        model, heading = self, "Hyper-prior"
-        if self._data is None:
-            with suppress(PacohError):  # some parts need other data
-                model = self.bind(Tasks.from_arrays([([0.0], [1.0])]))
-                heading += ", for one input"
-        names = [field.name for field in fields(self)]  # type: ignore[arg-type]
-        lines = [type(self).__name__, *(f"  {n:<12} {getattr(self, n)!r}" for n in names)]
-        if model._data is not None:
-            run = RunTypical()
-            run.call(model.hyper_prior)
-            every = dict(leaves(model.tree)) | {name: site.fn for name, site in run.latent.items()}
-            found = [(name, leaf) for name, leaf in every.items() if not _is_empty(leaf)]
-            width = max(len(name) for name, _ in found)
-            lines += [heading, *(f"  {n:<{width}}  {describe(v)}" for n, v in found)]
-        return "\n".join(lines)
-
-
-def below_diagonal(matrix: Tensor) -> Tensor:
-    """The entries below the diagonal of the last two axes, row by row."""
-    rows, columns = torch.tril_indices(matrix.shape[-2], matrix.shape[-1], -1)
-    return matrix[..., rows, columns]
-
-
-def _is_empty(leaf: Distribution | Tensor) -> bool:
-    return not (leaf.shape if isinstance(leaf, Tensor) else distributions.shape(leaf)).numel()

@@ -16,20 +16,21 @@ from ..errors import InputError
 from ..inference.svgd import SVGD
 from ..likelihoods import Gaussian, Hypothesis, Likelihood
 from ..model.base import Defaults
+from ..model.gaussian.function_values import FunctionValues
+from ..model.gaussian.primitives import linear
+from ..model.gaussian.processes import LowRank, Process
 from ..model.hypotheses import Hypotheses
 from ..parts import Sizes, Tree, around, check_scales
 from ..runtime.tracing import Sites
-from ..tasks import Batch, Tasks
+from ..tasks import Tasks
 from ..tasks.names import listing
-from .conditioned import FunctionValues
-from .latent import LatentGaussian, below_diagonal
-from .processes import LowRank, Process
+from .priors import GaussianPrior, below_diagonal
 
 _POINTS_A_STEP = 4096
 
 
 @dataclass(frozen=True, repr=False)
-class Linear(LatentGaussian):
+class Linear(GaussianPrior):
     """f(x) = w·(1, x), where each task has its own w ~ N(center + effects·covariates, Σ).
 
     This is a mixed model with a random intercept and random slopes. Σ = diag(scale) R diag(scale)
@@ -87,41 +88,68 @@ class Linear(LatentGaussian):
             sample(name, fn)
         return phi | self.sample_levels(phi)
 
-    def prior(self, phi: Sites, x: Tensor, covariates: Tensor, **extras: Tensor) -> Hypothesis:
+    def prior(
+        self, phi: Sites, x: Tensor, covariates: Tensor | None = None, **extras: Tensor
+    ) -> Hypothesis:
         """f(x) = w·(1, x), where w ~ N(center + effects·covariates, s·Σ)."""
-        scale = self.sample_scale(phi)
-        center, root = self._coefficients(phi, covariates)
-        loc = center
-        if self.n_factors:  # part of each target's Σ comes from factors that all targets share
-            own, shared = self._shares(phi)
-            fn = dist.Normal(torch.zeros(self.n_factors, **self.data.like), scale)
-            loc, root = loc + root @ shared @ pyro.sample("factors", fn.to_event()), root @ own
-        fn = dist.MultivariateNormal(loc, scale_tril=root * scale[..., None, None])
-        w = pyro.sample("w", fn.to_event())
-        departure = self._varying(self._design(x)) @ (w - center).t()
-        prior = self.prior_of(phi, Batch.of_inputs(x, covariates, **extras), static=True)
-        return self.sample_hypothesis(prior, self.layout.inward(departure), scale)
+        values, scale, shape = self.values(phi), self.sample_scale(phi), self.latent_shape
+        center, root = self._center(values, self.described(x, covariates)), self._root(values)
+        if self.n_factors:  # the coefficients of linked targets are drawn together
+            fn = dist.MultivariateNormal(
+                center.flatten(-2), scale_tril=scale * self._linked(values)
+            )
+            w = pyro.deterministic("w", pyro.sample("coefficients", fn).unflatten(-1, (*shape, -1)))
+        else:
+            fn = dist.MultivariateNormal(center, scale_tril=scale[..., None, None] * root)
+            w = pyro.sample("w", fn.to_event(len(shape)))
+        f = self._shared(values, x) + linear(self._varying(self._design(x)), w, shape)
+        own = Hypothesis(f, self.likelihood_values(values))
+        return self.hypothesis(phi, own, scale, x, covariates, **extras)
 
-    # The same prior as a Gaussian process, for the closed forms.
+    # Its parts.
+
+    def _design(self, x: Tensor) -> Tensor:
+        return pad(x, (int(self.intercept), 0), value=1.0)
+
+    def _varying(self, coefficients: Tensor) -> Tensor:
+        return coefficients if self.varying is True else coefficients[..., self.varying_positions]
+
+    def _shared(self, values: Tree, x: Tensor) -> Tensor:
+        """What all tasks have: the likelihood's typical f, and the slopes that do not vary."""
+        if self.varying is True:
+            return values["level"]
+        is_shared = [i not in self.varying_positions for i in range(values["center"].shape[-1])]
+        return values["level"] + self._design(x) @ (values["center"] * x.new_tensor(is_shared)).t()
+
+    def _center(self, values: Tree, covariates: Tensor) -> Tensor:
+        """The mean of w."""
+        center = self._varying(values["center"])
+        if not covariates.shape[-1]:
+            return center
+        return center + torch.tensordot(covariates, values["effects"].movedim(-2, 0), 1)
+
+    def _root(self, values: Tree) -> Tensor:
+        """The Cholesky factor of Σ. R's is a unit triangle of couplings, with rows of length 1."""
+        scale, coupling = values["scale"], values["coupling"]
+        if not coupling.shape[-1]:
+            return torch.diag_embed(scale)
+        triangle = pad(pad(coupling, (1, 0), value=1.0), (1, 0))[..., self._places]
+        return triangle * (scale / triangle.norm(dim=-1))[..., None]
+
+    def _linked(self, values: Tree) -> Tensor:
+        """That of all targets' w together. Part of each one's Σ comes from shared factors."""
+        loadings, identity = values["loadings"].sinh(), torch.eye(self._width, **self.data.like)
+        whole = torch.linalg.cholesky(identity + loadings @ loadings.mT)
+        own = torch.linalg.solve_triangular(whole, self._root(values), upper=False, left=False)
+        apart = torch.eye(len(own), **self.data.like)[:, None, :, None] * own[:, :, None]
+        mixing = torch.cat([apart.flatten(-2), own @ loadings], -1).flatten(0, 1)
+        return torch.linalg.cholesky(mixing @ mixing.T)
 
     def process(self, values: Tree, x: Tensor, covariates: Tensor) -> tuple[Process, None]:
-        design = self._design(x)
-        mean, own = design @ values["center"], self._varying(design)
-        if covariates.shape[-1]:
-            mean = mean + (own @ (covariates @ values["effects"])[..., None]).squeeze(-1)
-        return LowRank(mean, own @ self._root(values)), None
-
-    def stacked(self, phi: Sites, mean: Tensor, inputs: Tensor) -> Process:
-        if not self.n_factors:
-            return LowRank(mean, self.layout.features(inputs))
-        features = torch.einsum("...wk,kwr->...kr", inputs, self._mixing(phi))
-        return LowRank(mean, features.flatten(-3, -2)[..., None, :, :])
-
-    def sites_of(self, phi: Sites, whitened: Tensor, covariates: Tensor) -> Tensor:
-        center, root = self._coefficients(phi, covariates)
-        factors = whitened.flatten(1)[:, center.numel() :]
-        root = root @ self._mixing(phi) if self.n_factors else root
-        return torch.cat([factors, (center + (root @ whitened[..., None])[..., 0]).flatten(1)], 1)
+        design = self._varying(self._design(x))
+        own = (design @ self._center(values, covariates)[..., None])[..., 0]
+        mean = self._shared(values | {"level": 0}, x) + own
+        return LowRank(mean, design @ self._root(values)), None
 
     # The settings.
 
@@ -154,20 +182,24 @@ class Linear(LatentGaussian):
 
     def defaults(self, tasks: Tasks) -> Defaults:
         # Without a closed form, a point and a task cost some twenty times as much.
-        points, most = _POINTS_A_STEP // min(self.points_a_row**3, 24), 128
+        points, most = _POINTS_A_STEP // min(self.layout.points_a_row**3, 24), 128
         if not self.is_exact:
             points, most = (128, 16) if self.latent_shape else (256, 128)
         batch_size = min(most, max(4, round(points / tasks.sizes.mean())))
-        work = len(tasks.x) * self.points_a_row**2 * (self._width + (0 if self.is_exact else 20))
+        work = (
+            len(tasks.x)
+            * self.layout.points_a_row**2
+            * (self._width + (0 if self.is_exact else 20))
+        )
         return Defaults((SVGD(particles=16),), 500, 0.05, batch_size, work=work, span=(0.4, 8.0))
 
     @property
-    def hypotheses(self) -> Hypotheses:
+    def own_hypotheses(self) -> Hypotheses:
         return FunctionValues(self) if self.has_remainder else Hypotheses(self)
 
     def alternatives(self) -> dict[str, list[Any]]:
         scales = around(self.center_scale)
-        return {"center_scale": scales, "likelihood": self.likelihood.alternatives()}
+        return {"center_scale": scales, "likelihood": self.observation.alternatives()}
 
     def readable(self, phi: Sites) -> Sites:
         """As φ, with the correlations below R's diagonal, row by row, in place of the coupling."""
@@ -180,43 +212,6 @@ class Linear(LatentGaussian):
             return below_diagonal(root @ root.T)
 
         return found | {"correlation": self.per_function(correlations, phi).t()}
-
-    def _design(self, x: Tensor) -> Tensor:
-        return pad(x, (int(self.intercept), 0), value=1.0)
-
-    def _varying(self, coefficients: Tensor) -> Tensor:
-        return coefficients if self.varying is True else coefficients[..., self.varying_positions]
-
-    def _coefficients(self, phi: Sites, covariates: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean of w, and the Cholesky factor of Σ."""
-
-        def one(values: Tree) -> tuple[Tensor, Tensor]:
-            center = self._varying(values["center"]) + covariates @ values["effects"]
-            return center, self._root(values)
-
-        center, root = self.per_function(one, phi)
-        return (center.t(), root.movedim(-1, 0)) if self.latent_shape else (center, root)
-
-    def _shares(self, phi: Sites) -> tuple[Tensor, Tensor]:
-        """Each target's triangle A and loadings B, with A Aᵀ + B Bᵀ = I so that Σ stays whole."""
-        loadings, identity = phi["loadings"].sinh(), torch.eye(self._width, **self.data.like)
-        root = torch.linalg.cholesky(identity + loadings @ loadings.mT)
-        own = torch.linalg.solve_triangular(root, identity, upper=False)
-        return own, own @ loadings
-
-    def _mixing(self, phi: Sites) -> Tensor:
-        """From all targets' own standard normal variables and the factors to each whitened w."""
-        own, shared = self._shares(phi)
-        apart = torch.eye(len(own), **self.data.like)[:, None, :, None] * own[:, :, None]
-        return torch.cat([apart.flatten(-2), shared], -1)
-
-    def _root(self, values: Tree) -> Tensor:
-        """The Cholesky factor of Σ. R's is a unit triangle of couplings, with rows of length 1."""
-        scale, coupling = values["scale"], values["coupling"]
-        if not len(coupling):
-            return torch.diag_embed(scale)
-        triangle = pad(pad(coupling, (1, 0), value=1.0), (1, 0))[self._places]
-        return triangle * (scale / triangle.norm(dim=-1))[:, None]
 
     @cached_property
     def varying_positions(self) -> list[int]:

@@ -1,16 +1,17 @@
-"""A Gaussian prior over a task's latent functions: its hyper-parameters, and its value at rows.
+"""What `Linear` and `GP` share: hyper-parameters in a tree of parts, and a scale for each task.
 
 A family writes `declare` and `process` for one function. Several targets or classes get a copy of
-every hyper-parameter, along a first axis of each site. This class adds what the table calls for:
-pooled levels, gaps, and noise that a row's targets share.
+every hyper-parameter, along a first axis of each site.
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
-from typing import Any, ClassVar, NamedTuple, cast
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
@@ -19,23 +20,24 @@ from torch.distributions import Distribution
 from torch.utils._pytree import tree_map
 
 from .. import likelihoods
-from ..errors import ModelError
-from ..likelihoods import Hypothesis, Likelihood
-from ..parts import Sizes, Tree, check_part, filled, leaves
+from ..errors import ModelError, PacohError
+from ..likelihoods import Hypothesis
+from ..model.gaussian.functions import Layout
+from ..model.gaussian.processes import Process
+from ..parts import Sizes, Tree, describe, filled, leaves
+from ..runtime import distributions
 from ..runtime.isolation import validation
-from ..runtime.tracing import Sites
+from ..runtime.tracing import RunTypical, Sites
 from ..settings import check_count
-from ..tasks import Batch
-from ..tasks.batch import MEASURES
-from .choice import LikelihoodModel
-from .functions import Addition, Functions, Layout
-from .gaps import Gaps
-from .pooling import Pooling, Typical
-from .processes import Process
+from ..tasks import Batch, Tasks
+from .latent import LatentFunction
+from .pooling import Pooling, Typical, survey_tasks
 
 # Noise below this share of the targets' spread would be lost in the rounding of a kernel matrix.
 _LEAST_NOISE = {torch.float64: 1e-4, torch.float32: 5e-3}
-MOST_POINTS = 5000
+_UNREADABLE = ("weights", "loadings", "sources", ".effects")
+# If no more of the training rows repeat the inputs of another in their task, inputs name a row.
+_MOST_REPEATS = 0.01
 
 
 class Prior(NamedTuple):
@@ -45,27 +47,19 @@ class Prior(NamedTuple):
     values: Tree
 
 
-class TaskPrior(NamedTuple):
-    """The whole prior at some rows, and the likelihood's values, broadcastable against f."""
-
-    functions: Functions
-    values: Tree
-
-
-class GaussianPrior(LikelihoodModel):
+class GaussianPrior(LatentFunction):
     """f ~ N(mean, s·K) and y ~ likelihood(f), where Gaussian noise has the variance s·σ².
 
     s is 1, or with `task_scale` each task's own: 1/s ~ Gamma(ν/2, ν/2). That makes a Student-t
     process, whose evidence is still exact.
     """
 
-    likelihood: Likelihood
     task_scale: bool
     rank: int | None
     is_linear: ClassVar[bool] = False  # in x and in the covariates
 
     def __post_init__(self) -> None:
-        check_part("likelihood", self.likelihood, Likelihood, "likelihoods.StudentT()")
+        super().__post_init__()
         if self.rank is not None:
             check_count("rank", self.rank, least=0)
 
@@ -75,139 +69,81 @@ class GaussianPrior(LikelihoodModel):
 
     @abstractmethod
     def process(self, values: Tree, x: Tensor, covariates: Tensor) -> tuple[Process, Tensor | None]:
-        """The prior at x (..., m, d), given `covariates` (..., c), and the noise's factor."""
+        """One function at x (..., m, d), given `covariates` (..., c), and the noise's factor."""
 
-    @abstractmethod
-    def stacked(self, phi: Sites, mean: Tensor, inputs: Any) -> Process:
-        """Several functions as one process in `layout`, from their `Process.inputs`, (..., k)."""
-
-    def sites_of(self, phi: Sites, whitened: Tensor, covariates: Tensor) -> Tensor:
-        """The family's sites in `prior`, (S, D), from draws of u in its own f = mean + Φu."""
-        return whitened.flatten(1)
-
-    # The Pyro code that all families share.
-
-    def sample_levels(self, phi: Sites) -> Sites:
-        """The effect of each training level of a pooled column, ~ N(0, that column's scale²)."""
-        return self._pooling.sample(phi, partial(self._typical, phi))
+    # Pyro code for the families' own functions.
 
     def sample_scale(self, phi: Sites) -> Tensor:
         """√s, for each group of correlated functions."""
-        if (df := self.scale_df(phi)) is None:
-            return torch.ones((1,) if self.n_factors else self.latent_shape, **self.data.like)
-        return pyro.sample("precision", dist.Gamma(df / 2, df / 2).to_event(df.dim())).rsqrt()
+        if not self.has_task_scale:
+            return torch.ones(self.layout.groups, **self.data.like)
+        excess = phi["task_scale.df_above_2"]
+        half = 1 + (excess.mean(-1, keepdim=True) if self.n_factors else excess) / 2
+        return pyro.sample("precision", dist.Gamma(half, half).to_event()).rsqrt()
 
-    def sample_hypothesis(self, prior: TaskPrior, departure: Tensor, scale: Tensor) -> Hypothesis:
-        """f = mean + `departure` + what unseen levels, gaps and shared noise add."""
-        functions, values = prior
+    def hypothesis(
+        self, phi: Sites, own: Hypothesis, scale: Tensor, x: Tensor, covariates: Any, **extras: Any
+    ) -> Hypothesis:
+        """The family's `own` function and values, with any remainder, and the noise at `scale`."""
+        f, values = own
         if self.has_remainder:
-            fn = dist.Normal(torch.zeros_like(departure), scale[..., None])
-            whitened = pyro.sample("remainder", fn.to_event())
-            departure = departure + (functions.remainder_root() @ whitened[..., None])[..., 0]
-        f = functions.mean + self.layout.outward(departure)
+            added = self.remainder(phi, x, self.described(x, covariates), **extras)
+            if self.n_noise_factors:
+                share, loadings = self.noise_shares(phi)
+                row_features = values["noise"].expand_as(added.mean)[..., None] * loadings
+                is_named = self.data.facts["inputs_name_a_row"]
+                added = replace(added, row_features=row_features, inputs_name_a_row=is_named)
+                values = values | {"noise": values["noise"] * share}
+            f = f + self.sample_remainder(added, scale)
         if self.has_task_scale:
             values = values | {"noise": values["noise"] * scale}
-        return Hypothesis(f, {name: value.expand_as(f) for name, value in values.items()})
+        return Hypothesis(f, values)
 
-    # The prior at some rows.
-
-    def prior_of(
-        self, phi: Sites, rows: Batch, context: Batch | None = None, *, static: bool = False
-    ) -> TaskPrior:
-        """The prior of all functions at `rows`, which can be conditioned on those of `context`.
-
-        With `static` no shape depends on the data, as `vmap` over tasks needs.
-        """
-        added = self._additions(phi, rows, rows if context is None else context, static)
-        shifts = [each.mean for each in added if each.mean is not None]
-        if self.latent_shape:
-
-            def one(values: Tree) -> tuple[Tensor, Any, Tree]:
-                process, own = self.prior_at(values, rows)
-                return process.mean, process.inputs, own
-
-            mean, inputs, values = self.per_function(one, phi)
-            process = self.stacked(phi, self.layout.inward(sum(shifts, mean)), inputs)
-        else:
-            process, values = self.per_function(partial(self.prior_at, rows=rows), phi)
-            process = replace(process, mean=sum(shifts, process.mean)) if shifts else process
-        row_features = None
-        if self.n_noise_factors:
-            own, loadings = self.noise_shares(phi)
-            row_features = values["noise"].expand_as(mean)[..., None] * loadings
-            values = values | {"noise": values["noise"] * own}
-        return TaskPrior(Functions.of(self.layout, process, added, row_features), values)
+    # One function's prior.
 
     def prior_at(self, values: Tree, rows: Batch) -> Prior:
         """The family's own part of one function's prior, given the `values` from `per_function`."""
         process, factor = self.process(values, rows.x, rows.covariates)
         if self._has_level:
             process = replace(process, mean=process.mean + values["level"])
-        own = values["likelihood"] | {n: v for n, v in rows.extras.items() if n in MEASURES}
-        if "noise" in own:
-            noise = own["noise"] if factor is None else own["noise"] * factor
-            own = own | {"noise": noise.clamp(min=_LEAST_NOISE[rows.x.dtype])}
-        return Prior(process, own)
+        return Prior(process, self.likelihood_values(values, factor))
+
+    def likelihood_values(self, values: Tree, factor: Tensor | None = None) -> Tree:
+        """The likelihood's part of `values`, with the noise times `factor`."""
+        own = values["likelihood"]
+        if "noise" not in own:
+            return own
+        noise = own["noise"] if factor is None else own["noise"] * factor
+        return own | {"noise": noise.clamp(min=_LEAST_NOISE[self.data.dtype])}
+
+    def values(self, phi: Sites) -> Tree:
+        """`tree` at φ. Its sites have a first axis for the functions, if there are several."""
+        return filled(self.tree, phi) | {"level": self._level}
 
     def per_function(self, function: Callable[..., Any], phi: Sites, *columns: Tensor) -> Any:
         """Call `function(values, *columns)` for each latent function, along the last axis."""
+        if not self.latent_shape:
+            return function(self.values(phi), *columns)
 
         def one(sites: Sites, level: Tensor, *column: Tensor) -> Any:
-            return function(filled(self.tree, sites) | {"level": level}, *column)
+            return function(self.values(sites) | {"level": level}, *column)
 
-        sites = {name: phi[name] for name in self._names if name in phi}
-        if not self.latent_shape:
-            return one(sites, self._level, *columns)
+        sites = {name: phi[name] for name, _ in leaves(self.tree) if name in phi}
         batched = torch.func.vmap(one, (0, 0, *[-1] * len(columns)), randomness="different")
         # out_dims=-1 would give a garbage shape to a result that is the same for all functions.
         return tree_map(lambda part: part.movedim(0, -1), batched(sites, self._level, *columns))
 
-    def summed(self, terms: Tensor) -> Tensor:
-        """Each task's total over the functions, or over their groups."""
-        return terms.sum(-1) if self.latent_shape else terms
+    def function_mean(self, phi: Sites, x: Tensor, covariates: Tensor) -> Tensor:
+        return self.per_function(lambda values: self.process(values, x, covariates)[0].mean, phi)
 
-    def scale_df(self, phi: Sites) -> Tensor | None:
-        """ν for each group of correlated functions, or None if all tasks have one scale."""
-        if not self.has_task_scale:
-            return None
-        excess = phi["task_scale.df_above_2"]
-        return 2 + (excess.mean(-1, keepdim=True) if self.n_factors else excess)
+    def function_moments(self, phi: Sites, x: Tensor, covariates: Tensor) -> tuple[Tensor, Tensor]:
+        def one(values: Tree) -> tuple[Tensor, Tensor]:
+            process, _ = self.process(values, x, covariates)
+            return process.mean, process.covariance
 
-    def noise_scale(self, values: Tree) -> Tensor:
-        """The sd of Gaussian noise, with any stderr."""
-        return cast(likelihoods.Gaussian, self.likelihood).scale(values)
+        return self.per_function(one, phi)
 
-    def noise_shares(self, phi: Sites) -> tuple[Tensor, Tensor]:
-        """A target's own share of its noise, (k,), and its loadings; their squares add up to 1."""
-        loadings = phi["noise_loadings"].sinh()
-        own = (1 + loadings.square().sum(-1)).rsqrt()
-        return own, own[:, None] * loadings
-
-    def _additions(self, phi: Sites, rows: Batch, context: Batch, static: bool) -> list[Addition]:
-        added = self._pooling.at(phi, rows, context, static)
-        if self.likelihood.has_row_effects:
-            stddev = phi["likelihood.overdispersion"]
-            added.append(Addition.of_rows(stddev, rows.mask.shape, self.latent_shape))
-        if not self.data.schema.keep_missing:
-            return added
-
-        def mean_at(x: Tensor, covariates: Tensor) -> Tensor:
-            return self.per_function(lambda v: self.process(v, x, covariates)[0].mean, phi)
-
-        def moments_at(x: Tensor, covariates: Tensor) -> tuple[Tensor, Tensor]:
-            def one(values: Tree) -> tuple[Tensor, Tensor]:
-                process, _ = self.process(values, x, covariates)
-                return process.mean, process.covariance
-
-            return self.per_function(one, phi)
-
-        return [
-            *added,
-            self._gaps.in_inputs(moments_at, rows, static),
-            self._gaps.in_covariates(mean_at, rows, context, static),
-        ]
-
-    def _typical(self, phi: Sites, x: Tensor, covariates: Tensor) -> Typical:
+    def typical(self, phi: Sites, x: Tensor, covariates: Tensor) -> Typical:
         def one(values: Tree) -> tuple[Tensor, ...]:
             process, own = self.prior_at(values, Batch.of_inputs(x[:, None], covariates))
             within = torch.ones_like(process.mean)
@@ -217,24 +153,36 @@ class GaussianPrior(LikelihoodModel):
 
         return Typical(*(part[:, 0].t() for part in self.per_function(one, phi)))
 
+    def noise_shares(self, phi: Sites) -> tuple[Tensor, Tensor]:
+        """A target's own share of its noise, (k,), and its loadings; their squares add up to 1."""
+        loadings = phi["noise_loadings"].sinh()
+        own = (1 + loadings.square().sum(-1)).rsqrt()
+        return own, own[:, None] * loadings
+
     # What the model and the table make of each other.
 
-    @property
-    def takes(self) -> Collection[str]:
-        return *super().takes, "pooled", "keep_missing"
+    def statistics(self, tasks: Tasks) -> dict[str, Any]:
+        if tasks.schema.image_shape:
+            raise ModelError(
+                f"{type(self).__name__} takes rows of numbers, not inputs of shape "
+                f"{tasks.schema.x_shape}. Flatten them, or use BNN."
+            )
+        self.check_targets(tasks)
+        if not self.declared and not self.is_linear:
+            raise ModelError("All hyper-parameters are fixed. Give a part a spread above 0.")
+        facts = {"level": self.observation.level(tasks), "largest": int(tasks.sizes.max())}
+        if self.n_noise_factors:
+            rows = np.unique(np.column_stack([tasks.owners, tasks.x]), axis=0)
+            facts["inputs_name_a_row"] = len(rows) >= (1 - _MOST_REPEATS) * len(tasks.x)
+        return facts | survey_tasks(tasks, self.data, self.observation, self.is_linear)
 
-    @property
-    def is_exact(self) -> bool:
-        return self.likelihood.is_conjugate(self.data.schema)
-
-    @cached_property
-    def latent_shape(self) -> tuple[int, ...]:
-        """() for one function, (k,) for several."""
-        return self.likelihood.latent_shape(self.data.schema)
+    def runs_as_written(self, phi: Sites, batch: Batch) -> bool:
+        # A further site is integrated out, if it can be, only as a user's code.
+        has_outer = self.gaussian and self.gaussian.structure.has_outer
+        return not has_outer and super().runs_as_written(phi, batch)
 
     @cached_property
     def layout(self) -> Layout:
-        """How the functions are arranged for linear algebra."""
         return Layout(self.latent_shape, bool(self.n_factors))
 
     @cached_property
@@ -243,9 +191,9 @@ class GaussianPrior(LikelihoodModel):
 
         Under a Log warp that would leave no finite mean, and a known stderr must not be scaled.
         """
-        has_mean = not isinstance(self.likelihood.warp, likelihoods.Log)
+        has_mean = not isinstance(self.observation.warp, likelihoods.Log)
         has_stderr = "stderr" in dict(self.data.schema.measures)
-        return self.task_scale and self.is_exact and has_mean and not has_stderr
+        return self.task_scale and self._has_normal_noise and has_mean and not has_stderr
 
     @cached_property
     def n_factors(self) -> int:
@@ -264,22 +212,17 @@ class GaussianPrior(LikelihoodModel):
     @cached_property
     def n_noise_factors(self) -> int:
         """The rank of the noise that a row's targets share."""
-        return min(self.n_factors, len(self.data.schema.targets) - 1, 3) if self.is_exact else 0
-
-    @property
-    def points_a_row(self) -> int:
-        """How many entries of one covariance matrix's side a row takes."""
-        return self.latent_shape[0] if self.n_factors else 1
+        most = min(len(self.data.schema.targets) - 1, 3) * self._has_normal_noise
+        return min(self.n_factors, most)
 
     @property
     def has_remainder(self) -> bool:
-        """Whether f has a part beyond the family's own, which takes a latent value for each row."""
-        schema = self.data.schema
-        by_row = self.n_noise_factors or self.likelihood.has_row_effects
-        return bool(schema.pooled or schema.keep_missing or by_row)
+        return super().has_remainder or bool(self.n_noise_factors)
 
-    def check_size(self, points: int, what: str) -> None:
-        """Refuse to work on so many points of one task at once."""
+    @property
+    def _has_normal_noise(self) -> bool:
+        is_censored = "censored" in dict(self.data.schema.measures)
+        return isinstance(self.observation, likelihoods.Gaussian) and not is_censored
 
     # The hyper-parameters.
 
@@ -289,7 +232,7 @@ class GaussianPrior(LikelihoodModel):
         schema = self.data.schema
         sizes = Sizes(schema.x_shape[0], 0, self.data.like)
         with validation(False), torch.inference_mode(False):
-            tree = self.declare(sizes) | {"likelihood": self.likelihood.hyper_prior(sizes)}
+            tree = self.declare(sizes) | {"likelihood": self.observation.hyper_prior(sizes)}
             if self.has_task_scale:
                 tree["task_scale"] = {"df_above_2": sizes.positive(7.0, 1.0)}
             if self.n_noise_factors:
@@ -309,24 +252,55 @@ class GaussianPrior(LikelihoodModel):
             }
 
     @cached_property
-    def _names(self) -> list[str]:
-        return [name for name, _ in leaves(self.tree)]
-
-    @cached_property
     def _level(self) -> Tensor:
         with torch.inference_mode(False):
             return torch.as_tensor(self.data.facts["level"], **self.data.like).clone()
 
     @cached_property
     def _has_level(self) -> bool:
-        return bool(self._level.any())
+        return self._level.is_meta or bool(self._level.any())
 
-    @cached_property
-    def _pooling(self) -> Pooling:
-        with torch.inference_mode(False):
-            return Pooling.of(self.data)
+    def readable(self, phi: Sites) -> Sites:
+        """φ without weights and level effects; for linked targets, with their correlations.
 
-    @cached_property
-    def _gaps(self) -> Gaps:
-        with torch.inference_mode(False):
-            return Gaps.of(self.data, nodes=3 if self.is_linear else 5)
+        Correlations are listed from below the diagonal, row by row. Those of the targets are
+        between the tasks' functions at the average input.
+        """
+        found = {name: value for name, value in phi.items() if not name.endswith(_UNREADABLE)}
+        if self.n_factors and not self.is_changed:
+            row = self.data.example
+            row = row._replace(x=0 * row.x, covariates=0 * row.covariates)
+            covariance = self.gaussian.read(phi, row).functions.own.covariance[0, 0].to(row.y)  # type: ignore[union-attr]
+            spread = covariance.diagonal().sqrt()
+            found["target_correlation"] = below_diagonal(covariance / spread / spread[:, None])
+        if self.n_noise_factors:
+            _, loadings = self.noise_shares(phi)
+            found["noise_correlation"] = below_diagonal(loadings @ loadings.T)
+        return found
+
+    def __str__(self) -> str:
+        """The parts and every hyper-prior, in standardised units."""
+        model, heading = self, "Hyper-prior"
+        if self._data is None:
+            with suppress(PacohError):  # some parts need other data
+                model = self.bind(Tasks.from_arrays([([0.0], [1.0])]))
+                heading += ", for one input"
+        lines = [type(self).__name__, *(f"  {n:<12} {v!r}" for n, v in self.field_values.items())]
+        if model._data is not None:
+            run = RunTypical()
+            run.call(model.hyper_prior)
+            every = dict(leaves(model.tree)) | {name: site.fn for name, site in run.latent.items()}
+            found = [(name, leaf) for name, leaf in every.items() if not _is_empty(leaf)]
+            width = max(len(name) for name, _ in found)
+            lines += [heading, *(f"  {n:<{width}}  {describe(v)}" for n, v in found)]
+        return "\n".join(lines)
+
+
+def below_diagonal(matrix: Tensor) -> Tensor:
+    """The entries below the diagonal of the last two axes, row by row."""
+    rows, columns = torch.tril_indices(matrix.shape[-2], matrix.shape[-1], -1)
+    return matrix[..., rows, columns]
+
+
+def _is_empty(leaf: Distribution | Tensor) -> bool:
+    return not (leaf.shape if isinstance(leaf, Tensor) else distributions.shape(leaf)).numel()

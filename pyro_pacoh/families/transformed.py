@@ -7,14 +7,14 @@ from torch import Tensor
 
 from ..inference.laplace import Laplace
 from ..inference.svgd import SVGD
+from ..model.blocks import Blocks
 from ..model.defaults import Defaults
 from ..model.evidence import Evidence
+from ..model.gaussian.processes import Process
 from ..parts import Tree
 from ..settings import Settings
 from ..tasks import Tasks
-from .estimators import Blocks
 from .gp import GP
-from .processes import Process
 
 _LARGEST_WHOLE_TASK = 48
 

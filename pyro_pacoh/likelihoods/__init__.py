@@ -25,6 +25,7 @@ __all__ = [
     "Gamma",
     "Gaussian",
     "Hurdle",
+    "Hypothesis",
     "Likelihood",
     "Log",
     "LogNormal",

@@ -8,6 +8,7 @@ import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
+from pyro.poutine.runtime import effectful
 from torch import Tensor
 from torch.distributions import Distribution
 
@@ -66,15 +67,15 @@ class Likelihood(Settings, ABC):
     def __call__(
         self, hypothesis: Hypothesis, x: Tensor, y: Tensor | None = None, **extras: Tensor
     ) -> Tensor:
+        if not isinstance(hypothesis, tuple) or len(hypothesis) != 2:
+            raise ModelError(
+                f"{self!r} takes likelihoods.Hypothesis(f, values), with its own hyper-parameters "
+                f'by name, as in {{"noise": noise}}; not a {type(hypothesis).__name__}.'
+            )
         f, values = hypothesis
         for name in extras.keys() & set(MEASURES):
-            values = values | {name: extras[name].reshape(len(x), *[1] * (f.dim() - 1))}
-        fn = self.distribution(values, f)
-        if y is not None and extras.keys() & {"censored", "weights", "observed"}:
-            weights = extras.get("weights", y.new_ones(len(x))).reshape(-1, *[1] * (y.dim() - 1))
-            fn = _Recorded(fn, self, values, f, weights * extras.get("observed", 1))
-        with pyro.plate("points", len(x)):
-            return pyro.sample("y", fn.to_event(len(fn.batch_shape) - 1), obs=y)  # type: ignore[attr-defined]
+            values = values | {name: extras[name][(..., *[None] * (f.dim() - extras[name].dim()))]}
+        return _observe(self, f, values, y, extras)
 
     def log_prob(self, values: Tree, f: Tensor, y: Tensor) -> Tensor:
         """ln p(y | f), which for a censored row is the probability of its tail."""
@@ -109,10 +110,6 @@ class Likelihood(Settings, ABC):
     def alternatives(self) -> list["Likelihood"]:
         """Other likelihoods for the same targets, for `tune` to try."""
         return []
-
-    def is_conjugate(self, schema: Schema) -> bool:
-        """Whether a Gaussian prior over f has a Gaussian posterior, on data like these."""
-        return False
 
     def readable(self, values: Tree) -> Tree:
         """The hyper-parameters as a person would look at them."""
@@ -199,6 +196,20 @@ class Likelihood(Settings, ABC):
                 f"Task {label!r}, {row}, has {tasks.y[place]:g} in column "
                 f"{column!r}, but {type(self).__name__} takes {wanted}. Mend the row, or {cure}."
             )
+
+
+@effectful(type="observe")
+def _observe(
+    likelihood: Likelihood, f: Tensor, values: Tree, y: Tensor | None, extras: Tree
+) -> Tensor:
+    """The site "y". A solver intercepts this call, and so learns the likelihood and its f."""
+    values = {name: torch.as_tensor(value).to(f).expand_as(f) for name, value in values.items()}
+    fn = likelihood.distribution(values, f)
+    if y is not None and extras.keys() & {"censored", "weights", "observed"}:
+        weights = extras.get("weights", y.new_ones(len(f))).reshape(-1, *[1] * (y.dim() - 1))
+        fn = _Recorded(fn, likelihood, values, f, weights * extras.get("observed", 1))
+    with pyro.plate("points", len(f)):
+        return pyro.sample("y", fn.to_event(len(fn.batch_shape) - 1), obs=y)  # type: ignore[attr-defined]
 
 
 class Expectation(NamedTuple):

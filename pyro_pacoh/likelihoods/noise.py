@@ -9,7 +9,7 @@ from torch.distributions import Distribution
 
 from ..errors import InputError, ModelError
 from ..parts import Sizes, Tree, check_part, check_scales
-from ..tasks import Scaling, Schema, Tasks
+from ..tasks import Scaling, Tasks
 from .base import Likelihood, Smooth, WithDerivatives, column_means
 from .warps import Log, Positive, Warp
 
@@ -87,9 +87,6 @@ class Gaussian(_Noise):
 
     def alternatives(self) -> list[Likelihood]:
         return [] if isinstance(self.warp, Log) else [StudentT(self.noise, self.spread, self.warp)]
-
-    def is_conjugate(self, schema: Schema) -> bool:
-        return "censored" not in dict(schema.measures)
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,16 @@ from .predictive import Adapted, Sampled
 from .program import Program
 
 
+class ClosedForm(Protocol):
+    """A way to a model's ln Z and Gibbs posteriors that has no error."""
+
+    def log_evidence(self, phi: Sites, batch: Batch, power: Tensor) -> Tensor:
+        """For one φ and B tasks, each likelihood to its `power`."""
+
+    def condition(self, phis: Sites, context: Batch, power: Tensor) -> Adapted:
+        """For K priors along the first axis of `phis`."""
+
+
 class TaskModel(Program, Protocol):
     """What an adaptation or an estimator needs of a `Model`."""
 
@@ -30,11 +40,7 @@ class TaskModel(Program, Protocol):
     def hypotheses(self) -> Hypotheses: ...
 
     @property
-    def is_exact(self) -> bool: ...
-
-    def log_evidence(self, phi: Sites, batch: Batch, power: Tensor) -> Tensor: ...
-
-    def condition(self, phis: Sites, context: Batch, power: Tensor) -> Adapted: ...
+    def closed_form(self) -> ClosedForm | None: ...
 
 
 # The kind of model that an adaptation serves: a family's own may need more than the protocol.

@@ -3,7 +3,8 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
-from dataclasses import is_dataclass, replace
+from dataclasses import replace
+from functools import cached_property
 from operator import length_hint
 from typing import Any, Self
 
@@ -12,18 +13,22 @@ from torch import Tensor
 
 from ..errors import InputError, ModelError, warn
 from ..inference.svgd import SVGD
+from ..likelihoods import Categorical
 from ..runtime.devices import check_computes, holds_values
 from ..runtime.isolation import isolated
 from ..runtime.tracing import PyroModel, Sites
 from ..settings import Settings, check_dtype, checked_device
-from ..tasks import Batch, Scaling, Schema, Tasks
-from .adaptation import Adaptation, Optimised
+from ..tasks import Scaling, Schema, Tasks
+from .adaptation import Adaptation, ClosedForm, Optimised
 from .data import DataSpec
 from .defaults import Defaults
 from .evidence import Evidence, Exact, ImportanceSampling, PriorSampling
+from .gaussian.exact import Conjugate
+from .gaussian.last_layer import LastLayer
+from .gaussian.program import GaussianProgram
+from .gaussian.variational import Variational
 from .hypotheses import Hypotheses
 from .objectives import PACOH, Objective, objective_named
-from .predictive import Adapted
 from .proposal import MOST_FOR_EIGEN
 from .temperatures import Temperatures
 from .views import MetaTarget, generative_model, gibbs_model
@@ -45,8 +50,8 @@ class Model(Settings, ABC):
     maps the hyper-prior's site names to values.
     """
 
-    # A family fills in `hyper_prior`, `prior` and `likelihood` for one φ and one task, and may add
-    # closed forms. It finds its sizes in `self.data`.
+    # A family fills in `hyper_prior`, `prior` and `likelihood` for one φ and one task. It finds its
+    # sizes in `self.data`.
 
     _data: DataSpec | None = None
     # Whether a prediction always weighs the priors by their evidence on the context.
@@ -193,7 +198,10 @@ class Model(Settings, ABC):
 
     def attach(self, data: DataSpec) -> Self:
         """A copy of this model for data that are only described, as in a saved prior."""
-        model = replace(self) if is_dataclass(self) else copy.copy(self)
+        model = copy.copy(self)
+        for name in vars(self):
+            if isinstance(getattr(type(self), name, None), cached_property):
+                del vars(model)[name]
         object.__setattr__(model, "_data", data)
         return model
 
@@ -251,22 +259,30 @@ class Model(Settings, ABC):
         return Hypotheses(self)
 
     @property
+    def gaussian(self) -> GaussianProgram | None:
+        """The prior and the likelihood as a latent Gaussian model, if they are one."""
+        return None
+
+    @property
+    def closed_form(self) -> ClosedForm | None:
+        """The way to ln Z and the Gibbs posterior that has no error, if there is one."""
+        program = self.gaussian
+        return Conjugate(program) if program and program.structure.is_exact else None
+
+    @property
     def is_exact(self) -> bool:
-        """Whether `log_evidence` and `condition` exist."""
-        return False
-
-    def log_evidence(self, phi: Sites, batch: Batch, power: Tensor) -> Tensor:
-        """ln Z of each task in closed form, with its likelihood to the `power`; both are (B,)."""
-        raise NotImplementedError
-
-    def condition(self, phis: Sites, context: Batch, power: Tensor) -> Adapted:
-        """The Gibbs posteriors in closed form, for K priors along the first axis of `phis`."""
-        raise NotImplementedError
+        """Whether there is a `closed_form`."""
+        return self.closed_form is not None
 
     def default_evidence(self) -> Evidence:
-        """The estimator of ln Z that suits the model."""
+        """The solver that suits what the Pyro code is."""
         if self.is_exact:
             return Exact()
+        if (structure := self.gaussian and self.gaussian.structure) and structure.is_smooth:
+            is_softmax = isinstance(structure.likelihood, Categorical)
+            if structure.has_outer or (is_softmax and structure.has_head):
+                return LastLayer()
+            return Variational(rounds=4) if is_softmax else Variational()
         small = self.hypotheses.size() <= MOST_FOR_EIGEN
         return ImportanceSampling() if small else PriorSampling()
 

@@ -35,7 +35,8 @@ class Capabilities:
         shared_sites: of a hierarchical model, the sites of the hyper-prior.
         task_axes: of a hierarchical model, the axis of its plate in each site that has one.
         ordered_by: the input by which rows were sorted, if the model takes them as a sequence.
-        evidence: the estimator that did better, "importance" or "prior". None: choose by size.
+        evidence: how a user's code is solved: as a Gaussian program that is "declared" or
+            "probed", or else by "importance" or "prior" sampling.
         predicts: "point" for a loss that returns its prediction; "joint" for one distribution
             over all points.
         cannot_predict: the reason, if the model can only be fitted and adapted.

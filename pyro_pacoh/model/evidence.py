@@ -17,7 +17,7 @@ from ..runtime.batching import outside_vmap
 from ..runtime.tracing import Sites
 from ..settings import check_count
 from ..tasks import Batch
-from .adaptation import Adaptation, Served, TaskModel, gibbs_target
+from .adaptation import Adaptation, ClosedForm, Served, TaskModel, gibbs_target
 from .modes import draw_near_modes
 from .predictive import Adapted, Sampled
 from .proposal import near_the_mode
@@ -74,17 +74,25 @@ class Exact(Evidence):
         return "the exact formula"
 
     def check(self, model: TaskModel) -> None:
-        if not model.is_exact:
-            raise ModelError(
-                f"This {type(model).__name__} has no closed form; GP and Linear with Gaussian "
-                "noise do. Leave the choice to the model, or use ImportanceSampling()."
-            )
+        closed_form_of(model)
 
     def estimate(self, model: TaskModel, phi: Sites, batch: Batch, power: Tensor) -> Estimate:
-        return Estimate(model.log_evidence(phi, batch, power), torch.full_like(power, math.inf))
+        log_evidence = closed_form_of(model).log_evidence(phi, batch, power)
+        return Estimate(log_evidence, torch.full_like(power, math.inf))
 
     def adapt(self, model: TaskModel, phis: Sites, context: Batch, power: Tensor) -> Adapted:
-        return model.condition(phis, context, power)
+        return closed_form_of(model).condition(phis, context, power)
+
+
+def closed_form_of(model: TaskModel) -> ClosedForm:
+    """Refuse a model that has none."""
+    if (found := model.closed_form) is None:
+        raise ModelError(
+            f"This {type(model).__name__} has no closed form, which takes Gaussian latents that "
+            "enter a normal observation linearly. Leave the choice to the model, or use "
+            "ImportanceSampling()."
+        )
+    return found
 
 
 @dataclass(frozen=True)

@@ -150,6 +150,9 @@ class Hypotheses:
         run.call(self.model.prior, phi, task.x, task.covariates, **task.extras)
         return run.values
 
+    def check_query(self, context: Batch, query: Batch) -> None:
+        """Refuse a query that the model cannot answer."""
+
     def predict(self, adapted: Sampled, query: Batch) -> Mixture:
         """The likelihood of each hypothesis at the query points."""
         return LikelihoodMixture(self, adapted, query)

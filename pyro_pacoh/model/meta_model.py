@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
 
 import pyro
@@ -18,18 +18,20 @@ from ..runtime.batching import BatchedBuffers
 from ..runtime.isolation import validation
 from ..runtime.tracing import RunTypical, Sites, is_deterministic
 from ..tasks import Batch, Scaling, Tasks
-from .adaptation import Adaptation
+from .adaptation import Adaptation, ClosedForm
 from .base import Model
 from .checks import blaming
 from .data import DataSpec
 from .defaults import Defaults
-from .enumeration import enumerated, enumerated_posterior
+from .enumeration import Enumeration
 from .evidence import Evidence, ImportanceSampling, PriorSampling
-from .predictive import Adapted
+from .gaussian.declared import Declared as DeclaredProgram
+from .gaussian.probed import Probed
+from .gaussian.program import GaussianProgram
 from .user import guarantees
-from .user.code import Code, ThreeFunctions, example_task, with_facts
+from .user.code import Code, ThreeFunctions, with_facts
 from .user.data_checks import check_precision, check_sizes, check_support
-from .user.estimators import better_estimator, tasks_per_step, work_of
+from .user.estimators import better_estimator, gaussian_reading, tasks_per_step, work_of
 from .user.hierarchical import Hierarchical
 from .user.latents import Given, LatentsOnly, Recorded, Unmasked, sum_out
 from .user.layout import what_it_predicts
@@ -87,8 +89,7 @@ class MetaModel(Model):
     """
 
     _code: Code
-    _parameters: Mapping[str, Declared] = {}
-    _example: Batch
+    parameters: Mapping[str, Declared] = {}
 
     def __init__(
         self,
@@ -131,7 +132,7 @@ class MetaModel(Model):
     def hyper_prior(self) -> Sites:
         phi: Sites = {}
         with self.context(), Recorded(phi):
-            for name, declared in self._parameters.items():
+            for name, declared in self.parameters.items():
                 declared.site(name, self.data.device)
             with self._answers(phi).answering():
                 self._code.hyper_prior()
@@ -196,7 +197,7 @@ class MetaModel(Model):
             return self._code.likelihood(drawn.value, x, y, **extras)
 
     def _answers(self, phi: Sites) -> Parameters:
-        has_weights = any(each.is_weight for each in self._parameters.values())
+        has_weights = any(each.is_weight for each in self.parameters.values())
         return Parameters(phi, self.data.dtype, has_weights)
 
     def _blank(self, x: Tensor) -> Tensor:
@@ -219,10 +220,10 @@ class MetaModel(Model):
     def _applied(self, extras: Collection[str]) -> list[str]:
         return [name for name in _APPLIED if name in extras and name not in self._code.asks]
 
-    @property
+    @cached_property
     def example(self) -> Batch:
         """A made-up task, for code that must run when there is none."""
-        return self._example
+        return self.data.example.take(0)
 
     # Binding and checking.
 
@@ -242,12 +243,14 @@ class MetaModel(Model):
         return self._code.default_dtype()
 
     def learn_scaling(self, tasks: Tasks) -> Scaling:
-        return Scaling.identity(tasks.schema)
+        """A ready model's functions keep its units; all others see the data as they are."""
+        ready = self._code.ready_model
+        return ready.data.scaling if ready else Scaling.identity(tasks.schema)
 
     def attach(self, data: DataSpec) -> Self:
         model = super().attach(data)
-        model._code, model._example = self._code.bound(data), example_task(data)
-        model._parameters = model._declared() if data.facts else {}
+        model._code = self._code.bound(data)
+        model.parameters = model._declared() if data.facts else {}
         return model
 
     def _declared(self) -> dict[str, Declared]:
@@ -272,7 +275,7 @@ class MetaModel(Model):
         check_precision(tasks, self.data.dtype)
         with register_module_forward_pre_hook(check_module), self.context():
             model = self.attach(survey(self._code, replace(self.data, facts={}), tasks))
-            trial = checked_trial(model.hypotheses, tasks, model._parameters)
+            trial = checked_trial(model.hypotheses, tasks, model.parameters)
 
         with torch.no_grad():
             with self.context():
@@ -285,7 +288,10 @@ class MetaModel(Model):
             guarantees.check_weighting(trial, model._applied(trial.task.extras))
             batching = how_it_batches(trial, lambda **f: model._knowing(**f).hypotheses)
             model = model._knowing(**batching)
-            model = model._knowing(evidence=better_estimator(model, trial.phi, tasks))
+            solver = gaussian_reading(model, tasks, bool(self._code.ready_model))
+            model = model._knowing(
+                **solver or {"evidence": better_estimator(model, trial.phi, tasks)}
+            )
         example = {name: value for name, value in model.data.facts.items() if name == "example_x"}
         return model.data.capabilities.as_facts() | example
 
@@ -325,23 +331,24 @@ class MetaModel(Model):
             span=(1.0, 8.0),
             is_interpreted=True,
             # A flat hyper-prior may leave nothing proper to sample.
-            work=math.inf if self._parameters else work_of(self.hypotheses, tasks),
+            work=math.inf if self.parameters else work_of(self.hypotheses, tasks),
         )
 
+    @cached_property
+    def gaussian(self) -> GaussianProgram | None:
+        reading = self.data.capabilities.evidence
+        if reading == "declared":
+            return DeclaredProgram(self)
+        return Probed(self) if reading == "probed" else None
+
     @property
-    def is_exact(self) -> bool:
-        """Whether a task has no continuous latent, so that its evidence is a finite sum."""
-        return self._data is not None and not self.data.capabilities.has_continuous_latents
-
-    def log_evidence(self, phi: Sites, batch: Batch, power: Tensor) -> Tensor:
-        return enumerated(self, phi, batch, power)[1].logsumexp(-1)
-
-    def condition(self, phis: Sites, context: Batch, power: Tensor) -> Adapted:
-        return enumerated_posterior(self, phis, context, power)
+    def closed_form(self) -> ClosedForm | None:
+        is_discrete = not self.data.capabilities.has_continuous_latents
+        return Enumeration(self) if is_discrete else super().closed_form
 
     def default_evidence(self) -> Evidence:
         chosen = self.data.capabilities.evidence
-        if self.is_exact or chosen is None:
+        if self.is_exact or chosen not in ("importance", "prior"):
             return super().default_evidence()
         return ImportanceSampling() if chosen == "importance" else PriorSampling()
 

@@ -150,8 +150,8 @@ def generative_model(model: Trainable, tasks: Tasks, observed: bool) -> PyroMode
     def generative() -> Tensor | None:
         phi = model.hyper_prior()
         targets = []
-        for i, batch in enumerate(batches):
-            task = batch.take(0)
+        for i in pyro.plate("tasks", len(batches)):
+            task = batches[i].take(0)
             with scope(prefix=f"task{i}"):
                 hypothesis = model.prior(phi, task.x, task.covariates, **task.extras)
                 if observed:

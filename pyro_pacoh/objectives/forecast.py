@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..model.base import Model
+from ..model.evidence import closed_form_of
 from ..model.objectives import Fidelity, Objective
 from ..model.temperatures import Temperatures
 from ..runtime.tracing import Sites
@@ -49,7 +50,7 @@ class Forecast(Objective):
         keys = steps if self.position is None else batch.x[..., self.position]
         order = keys.where(batch.mask, torch.inf).argsort(dim=-1, stable=True)
         context, power = batch.take(points=order[:, :size]), temperatures.powers(batch.sizes)
-        known = model.log_evidence(phi, context, power)
+        known = closed_form_of(model).log_evidence(phi, context, power)
         if not (count := min(points - size, _MOST_QUERIES)):
             return self.context_weight * known
         later = (batch.sizes - size).clamp(min=0)
@@ -58,7 +59,10 @@ class Forecast(Objective):
         each = torch.arange(tasks, device=order.device).repeat_interleave(count)
         last = order.gather(1, chosen.clamp(max=points - 1)).view(-1, 1)
         extended = batch.take(each, torch.cat([order[each, :size], last], 1))
-        gains = model.log_evidence(phi, extended, power[each]).view(tasks, count) - known[:, None]
+        gains = (
+            closed_form_of(model).log_evidence(phi, extended, power[each]).view(tasks, count)
+            - known[:, None]
+        )
         average = (gains * (steps[:count] < taken)).sum(-1) / taken[:, 0]
         # A task's forecasts err together, so q of them count as √q independent ones.
         return self.context_weight * known + later.clamp(max=_MOST_QUERIES).sqrt() * average

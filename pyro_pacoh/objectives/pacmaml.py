@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Protocol, Self, cast, runtime_checkable
+from typing import Self, cast
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ from ..inference.sgld import SGLD
 from ..model.adaptation import Optimised
 from ..model.base import Defaults, Model
 from ..model.evidence import Exact, ImportanceSampling, WeightedDraws, for_all_priors
+from ..model.gaussian.declared import Declared
+from ..model.gaussian.exact import Conjugate
 from ..model.objectives import Fidelity, Objective
 from ..model.temperatures import Temperatures
 from ..runtime.isolation import seeded
@@ -32,15 +34,6 @@ _LARGEST_WHOLE_TASK, _SCORED_ROWS = 128, 48
 _MAX_FOR_IMPORTANCE_SAMPLING = 32  # parameters per task, as it needs their Hessian
 
 
-@runtime_checkable
-class _Conjugate(Protocol):
-    """An exact model that can also average its log likelihood over a Gibbs posterior."""
-
-    def expected_log_likelihoods(
-        self, phi: Sites, context: Batch, power: Tensor, rows: Batch
-    ) -> tuple[Tensor, Tensor]: ...
-
-
 @dataclass(frozen=True)
 class PACMAML(Objective):
     """Adapt on a subset S′ of a new task's size, and score on the whole task S.
@@ -49,7 +42,7 @@ class PACMAML(Objective):
     α. It suits training tasks that are larger than the tasks met later.
 
     Args:
-        estimator: `Exact()` for the closed form of `GP` and `Linear`; `ImportanceSampling()` for
+        estimator: `Exact()` for a linear Gaussian model's closed form; `ImportanceSampling()` for
             up to a few dozen parameters a task; or `Optimised(SGLD())` or `Optimised(SVGD())` for
             the first-order gradient on those samples, which is biased but needs no memory for
             its steps; or `Descent(proximal=True)` for the same at the posteriors' modes. The
@@ -90,13 +83,13 @@ class PACMAML(Objective):
             if self.scored_rows:
                 raise InputError("Only PACMAML's closed form samples rows. Leave out scored_rows=.")
             check_has_weights(model, tasks, "PACMAML without a closed form")
-        elif not isinstance(model.family, _Conjugate):
+        elif not _has_closed_form(model):
             raise ModelError(
                 f"PACMAML has no closed form for {type(model).__name__}. Leave out estimator=."
             )
         subsets = self.subsets.complete(tasks, context_size)
         alpha, size = self.alpha, subsets.size
-        if alpha is None and size and estimator.is_exact:
+        if alpha is None and size and estimator.is_exact and isinstance(model.gaussian, Declared):
             alpha = round(math.sqrt(size * max(size, 1 / float((1 / tasks.sizes).mean()))), 2)
         is_large = estimator.is_exact and tasks.sizes.max() > _LARGEST_WHOLE_TASK
         rows = self.scored_rows or (_SCORED_ROWS if is_large else None)
@@ -136,8 +129,9 @@ class PACMAML(Objective):
             case Optimised() | Descent():
                 return _first_order(self.estimator, model, phi, whole, part)
         rows, powers = _scored(part, (rest, whole[1]), self.scored_rows)
-        family = cast(_Conjugate, model.family)
-        log_evidence, terms = family.expected_log_likelihoods(phi, *part, rows)
+        log_evidence, terms = cast(Conjugate, model.closed_form).expected_log_likelihoods(
+            phi, *part, rows
+        )
         return log_evidence + (powers * rows.extras.get("weights", 1) * terms).sum(-1)
 
 
@@ -178,8 +172,16 @@ def _check_sampler(name: str, sampler: object, others: str = "") -> None:
         )
 
 
+def _has_closed_form(model: Model) -> bool:
+    """Whether a Gibbs posterior is Gaussian, and holds for rows beside its own."""
+    program = model.gaussian
+    if not program or program.continues_context:
+        return False
+    return program.structure.is_exact and not program.structure.has_noise_level
+
+
 def _suited(model: Model) -> Exact | WeightedDraws | Optimised | Descent:
-    if model.is_exact and isinstance(model.family, _Conjugate):
+    if _has_closed_form(model):
         return Exact()
     if model.data.schema.image_shape and model.data.schema.classes:
         return _MODE  # the noise of samples would shrink the prior before any feature is learned

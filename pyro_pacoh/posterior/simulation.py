@@ -65,9 +65,9 @@ def draw_functions(model: Model, phis: Sites, task: Batch) -> Tensor:
 
 def function_moments(model: Model, phis: Sites, batch: Batch) -> tuple[Tensor, ...]:
     """Under each prior, at one task's inputs: the function's mean and sd, and the noise's sd."""
-    if model.is_exact:
+    if closed_form := model.closed_form:
         empty = batch.take(points=slice(0))
-        adapted = model.condition(phis, empty, batch.y.new_ones(1))
+        adapted = closed_form.condition(phis, empty, batch.y.new_ones(1))
         mixture, weights = adapted.predict(batch), adapted.log_weights[:, 0].exp()
 
         def average(values: Tensor) -> Tensor:

@@ -252,7 +252,7 @@ def test_f_pacoh_is_the_evidence_less_the_kl_from_a_plain_gp():
         return MultivariateNormal(mean + 0 * x[..., 0], covariance + 0.01 * torch.eye(8))
 
     kl = kl_divergence(process(phi["mean.value"], 0.6, 0.8), process(0, 1, 0.4))
-    evidence = model.log_evidence(phi, batch, torch.ones(4))
+    evidence = model.closed_form.log_evidence(phi, batch, torch.ones(4))
     assert torch.allclose(terms(posterior, phi, tasks), evidence - 3 * 2 * (1 / 2 + 1 / 12) * kl)
 
 

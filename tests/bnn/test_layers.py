@@ -6,9 +6,10 @@ import torch
 from scipy import integrate, stats
 from torch.distributions import Bernoulli, MultivariateNormal, Normal, Poisson, StudentT
 
-from pyro_pacoh.families.bnn.gaussian import GaussianProblem
-from pyro_pacoh.families.bnn.variational import expected_log_softmax, fit_layer
 from pyro_pacoh.likelihoods.quadrature import normal_grid
+from pyro_pacoh.model.gaussian.layer import expected_log_softmax, fit_layer
+from pyro_pacoh.model.gaussian.noise import NoiseIntegral, NoiseLevel
+from pyro_pacoh.model.gaussian.processes import LowRank
 
 
 def normal(*shape):
@@ -35,8 +36,10 @@ def test_gaussian_evidence_and_gradient_equal_dense_algebra(points, features, po
     dense = dense + points / 2 * ((1 - power) * (2 * np.pi * variance).log() - np.log(power))
     expected = (dense + Normal(0.0, 1.0).log_prob(nodes)).logsumexp(0) + np.log(0.05)
 
-    padded = torch.cat([design, 0 * design[:2]]), torch.cat([residual, 0 * residual[:2]])
-    found = GaussianProblem(*padded, scalar(points), scalar(power), loc, scale, 0).log_evidence()
+    weight = power**0.5 / loc.exp()
+    padded = (weight * torch.cat([part, 0 * part[:2]]) for part in (design, residual))
+    found = NoiseIntegral(*padded, scalar(power * points), NoiseLevel(loc, scale)).log_evidence()
+    found = found - power * points * (loc + np.log(2 * np.pi) / 2)
     assert found.item() == pytest.approx(expected.item(), abs=1e-4)
     for ours, theirs in zip(
         *(torch.autograd.grad(v, leaves) for v in (found, expected)), strict=True
@@ -44,17 +47,22 @@ def test_gaussian_evidence_and_gradient_equal_dense_algebra(points, features, po
         torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize(("points", "features"), [(2, 5), (9, 3)])
+@pytest.mark.parametrize(("points", "features"), [(2, 15), (9, 3)])
 def test_gaussian_posterior_equals_dense_algebra(points, features):
     torch.manual_seed(0)
-    design, residual, new = normal(points, features), normal(points), normal(4, features)
-    problem = GaussianProblem(design, residual, *map(scalar, (points, 2.0, -0.5, 0.4)), 0)
-    layer = problem.posterior(scalar([0.3]))
-    variance = (2 * (-0.5 + 0.4 * layer.noise)).exp() / 2
-    covariance = (torch.eye(features) + design.T @ design / variance).inverse()
-    torch.testing.assert_close(layer.mean[0], covariance @ design.T @ residual / variance)
-    torch.testing.assert_close(layer.variance_along(new)[0], (new @ covariance @ new.T).diagonal())
-    root = layer.draw(torch.eye(features, dtype=torch.float64)) - layer.mean
+    design, y, new, precision = normal(points, features), normal(points), normal(4, features), 3.0
+    prior, precisions = LowRank(0 * y, design), torch.full_like(y, precision)
+    covariance = (torch.eye(features) + precision * design.T @ design).inverse()
+    weights = precision * covariance @ design.T @ y
+    mean, variance = prior.posterior(prior.update(y, precisions), LowRank(0 * new[:, 0], new))
+    torch.testing.assert_close(mean, new @ weights)
+    torch.testing.assert_close(variance, (new @ covariance @ new.T).diagonal())
+
+    def unit_vectors(shape, like):
+        return torch.eye(*shape, dtype=like.dtype)
+
+    spread = torch.ones(points + features, dtype=torch.float64)
+    root = prior.draw_weights(y, precisions, None, spread, unit_vectors) - weights
     torch.testing.assert_close(root.T @ root, covariance)
 
 

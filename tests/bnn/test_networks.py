@@ -9,6 +9,7 @@ from torch import nn
 
 import pyro_pacoh as pacoh
 from pyro_pacoh import BNN, InputError, ModelError
+from pyro_pacoh.runtime.tracing import RunTypical
 from tests.bnn.support import bound, fit, make_tasks
 
 pytestmark = pytest.mark.filterwarnings("ignore:The evidence rests")
@@ -53,7 +54,8 @@ def test_the_stages_compute_what_the_module_does(module, adapt, head, own):
     for name, value in reference.named_parameters():
         value.data = weights[name].detach()
     x = batch.x[2]
-    torch.testing.assert_close(model.net(shared, phi["loc"], x), reference(x).view(-1, 1))
+    drawn = RunTypical().call(model.prior, phi, x)  # at the mean of the weights
+    torch.testing.assert_close(drawn.f, reference(x).view(-1))
 
 
 @pytest.mark.parametrize("adapt", ["head", "all"])

@@ -119,7 +119,9 @@ def test_evidence_and_gradient(model, reference, power):
     posterior, phi = helpers.unfitted(model, tasks)
     phi = {name: value.clone().requires_grad_() for name, value in phi.items()}
     batch = posterior.model.data.batch(tasks)
-    found = posterior.model.log_evidence(phi, batch, torch.full_like(batch.sizes, power))
+    found = posterior.model.closed_form.log_evidence(
+        phi, batch, torch.full_like(batch.sizes, power)
+    )
 
     tempering = (1 - power) * (2 * math.pi * phi["likelihood.noise"] ** 2).log() - math.log(power)
     expected = torch.stack(

@@ -63,7 +63,9 @@ def test_exact_evidence_and_posterior(name):
 
     model, batch = posterior.model, posterior.model.data.batch(tasks)
     with isolated(0):
-        adapted = model.condition(posterior.phis, batch, torch.full_like(batch.sizes, 0.6))
+        adapted = model.closed_form.condition(
+            posterior.phis, batch, torch.full_like(batch.sizes, 0.6)
+        )
         drawn = adapted.draw(torch.zeros(DRAWS, 3, dtype=torch.long))
     mean = (weights[..., None] * z).sum(1)
     error = (weights[..., None] * (z - mean[:, None])).norm(dim=1).hypot(drawn.std(0) / DRAWS**0.5)

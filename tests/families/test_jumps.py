@@ -31,7 +31,7 @@ def steps(count, size=12, rate=0.15, seed=0):
 
 def evidence(model, phi, pairs):
     batch = model.data.batch(pacoh.Tasks.from_arrays(pairs))
-    return model.log_evidence(phi, batch, torch.ones_like(batch.sizes)).numpy()
+    return model.closed_form.log_evidence(phi, batch, torch.ones_like(batch.sizes)).numpy()
 
 
 def test_the_moves_are_the_matrix_exponential():

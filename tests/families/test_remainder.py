@@ -93,7 +93,7 @@ def test_the_closed_forms_are_those_of_the_pyro_code(name):
 
     model, batch = posterior.model, posterior.model.data.batch(context)
     with isolated(0):
-        adapted = model.condition(posterior.phis, batch, torch.ones_like(batch.sizes))
+        adapted = model.closed_form.condition(posterior.phis, batch, torch.ones_like(batch.sizes))
         drawn = adapted.draw(torch.zeros(DRAWS, 2, dtype=torch.long))
     mean = (weights[..., None] * z).sum(1)
     error = (weights[..., None] * (z - mean[:, None])).norm(dim=1).hypot(drawn.std(0) / DRAWS**0.5)

@@ -136,7 +136,7 @@ def test_pyros_svi_on_a_gibbs_model_reaches_the_closed_form(family):
         elbos = -np.array([svi.evaluate_loss() for _ in range(100)])
     # The guide can equal this Gaussian posterior, and then the ELBO is ln Z.
     batch, power = posterior.model.data.batch(tasks, [0]), torch.tensor([2.0], dtype=torch.float64)
-    exact = posterior.model.log_evidence(phi, batch, power).item()
+    exact = posterior.model.closed_form.log_evidence(phi, batch, power).item()
     error = 4 * elbos.std() / 10
     assert exact - 0.1 - error < elbos.mean() < exact + error
     assert error < 0.25

@@ -6,39 +6,59 @@ z is a task's weights, then any `remainder` at its rows, then its ln σ.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from ...model.gaussian.functions import Remainder
+from ...model.gaussian.primitives import noise_level
 from ...model.hypotheses import Hypotheses
 from ...model.predictive import Mixture, Sampled, Statistic
+from ...model.program import Program
 from ...runtime.batching import over_rows
 from ...runtime.tracing import Sites
 from ...tasks import Batch
 from ...tasks.batch import MEASURES
+from .network import Network
 from .response import Response
-
-if TYPE_CHECKING:
-    from .model import BNN
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
-# Bounds on the memory of a prediction: images in one pass, and hypotheses in one pass.
-_NUMBERS_AT_ONCE = 200_000
-_HYPOTHESES_AT_ONCE = 16
+_HYPOTHESES_AT_ONCE = 16  # a bound on the memory of a prediction
+
+
+class NetworkProgram(Program, Protocol):
+    """The parts of a `BNN` that its hypotheses use. It documents them."""
+
+    @property
+    def net(self) -> Network: ...
+
+    @property
+    def response(self) -> Response: ...
+
+    @property
+    def has_remainder(self) -> bool: ...
+
+    def shared(self, phi: Sites) -> Tensor: ...
+
+    def weight_stddev(self, phi: Sites) -> Tensor: ...
+
+    def features(self, phi: Sites, x: Tensor, covariates: Tensor | None) -> Tensor: ...
+
+    def remainder(self, phi: Sites, x: Tensor, covariates: Tensor, **extras: Any) -> Remainder: ...
 
 
 @dataclass(frozen=True)
 class NetworkHypotheses(Hypotheses):
     """Runs the shared layers once for all hypotheses, and the others under `vmap`."""
 
-    model: "BNN"
+    model: NetworkProgram
 
     def size(self) -> int:
         model = self.model
-        remainder = model.net.outputs if model.additions else 0
+        remainder = model.net.outputs if model.has_remainder else 0
         return len(model.net.own.start) + remainder + model.response.noise_size
 
     @property
@@ -48,23 +68,35 @@ class NetworkHypotheses(Hypotheses):
         return places < len(self.model.net.own.start)
 
     def typical(self, phi: Sites, batch: Batch) -> tuple[Tensor, Tensor]:
-        loc, scale = self.model.prior_moments(phi, batch.mask.shape[1])
+        loc, scale = self._moments(phi, batch.mask.shape[1])
         return loc.expand(len(batch.x), -1), scale.expand(len(batch.x), -1)
 
     def draw(self, phi: Sites, batch: Batch, count: int) -> Tensor:
-        loc, scale = self.model.prior_moments(phi, batch.mask.shape[1])
+        loc, scale = self._moments(phi, batch.mask.shape[1])
         return loc + scale * torch.randn(len(batch.x), count, len(loc), **self.model.data.like)
+
+    def _moments(self, phi: Sites, rows: int) -> tuple[Tensor, Tensor]:
+        model = self.model
+        loc, scale = model.response.noise_prior(phi)
+        e = torch.zeros(model.net.outputs * rows * model.has_remainder, **model.data.like)
+        return torch.cat([phi["loc"], e, loc]), torch.cat([model.weight_stddev(phi), e + 1, scale])
 
     def features(self, phi: Sites, batch: Batch) -> Tensor:
         """The trunk's output at every point, (B, M, ...)."""
-        network, shared = self.model.net, self.model.shared(phi)
-        x = self.model.inputs(batch.x, batch.covariates).flatten(0, 1)
-        if not len(x):  # not every module takes an empty batch
-            blank = network.features(shared, x.new_zeros(1, *x.shape[1:]))
-            return blank[:0].unflatten(0, batch.mask.shape)
-        rows = len(x) if torch.is_grad_enabled() else max(1, _NUMBERS_AT_ONCE // x[0].numel())
-        parts = [network.features(shared, part) for part in x.split(rows)]
-        return (torch.cat(parts) if len(parts) > 1 else parts[0]).unflatten(0, batch.mask.shape)
+        return self.model.features(phi, batch.x, batch.covariates)
+
+    def remainder(self, phi: Sites, z: Tensor, rows: Batch, query: Batch | None = None) -> Tensor:
+        """Its value at `rows`, (B, L, M, C); or at a `query`, with what z leaves open drawn."""
+        model, start = self.model, len(self.model.net.own.start)
+        added = model.remainder(phi, rows.x, rows.covariates, **rows.extras)
+        whitened = z[..., start : z.shape[-1] - model.response.noise_size].transpose(0, 1)
+        whitened = whitened.unflatten(-1, (*added.layout.groups, rows.mask.shape[1]))
+        if query is None:
+            found = added.at(whitened)
+        else:
+            there = model.remainder(phi, query.x, query.covariates, context=rows, **query.extras)
+            found = added.continued(whitened, there)
+        return (found if added.layout.latent_shape else found[..., None]).transpose(0, 1)
 
     def last_features(self, phi: Sites, lower: Tensor, features: Tensor) -> Tensor:
         """What the head sees, (B, L, M, F), for the weights below it, (B, L, ...).
@@ -93,25 +125,20 @@ class NetworkHypotheses(Hypotheses):
         head = network.head(z[..., : len(network.own.start)])
         return torch.einsum("blmf,blcf->blmc", network.with_bias(last), head)
 
-    def whitened(self, z: Tensor) -> Tensor:
-        """The remainder's e in z, (..., C, M)."""
-        network = self.model.net
-        flat = z[..., len(network.own.start) : z.shape[-1] - self.model.response.noise_size]
-        return flat.unflatten(-1, (network.outputs, flat.shape[-1] // network.outputs))
-
     def outputs_for(self, phi: Sites, z: Tensor, context: Batch, query: Batch) -> Tensor:
         """The outputs at new rows, (B, L, Q, C). What z leaves open of their remainder is drawn."""
         features = self.features(phi, query)
         parts = z.split(_HYPOTHESES_AT_ONCE, 1) if self.model.net.lower_size else [z]
         outputs = torch.cat([self.outputs_at(phi, part, features) for part in parts], 1)
-        if additions := self.model.additions:
-            outputs = outputs + additions.extension(phi, context, query).draw(self.whitened(z))
+        if self.model.has_remainder:
+            outputs = outputs + self.remainder(phi, z, context, query)
         return outputs
 
     def likelihood_values(self, phi: Sites, z: Tensor, batch: Batch) -> Sites:
         """The likelihood's values, each (B, L, M, C). Only the noise at the end of z is read."""
         response = self.model.response
-        values = response.values(phi, z[..., z.shape[-1] - response.noise_size :], batch.x[:, None])
+        level = noise_level(z[..., z.shape[-1] - response.noise_size :])
+        values = response.values(phi, level, batch.x[:, None])
         values |= {n: v[:, None, :, None] for n, v in batch.extras.items() if n in MEASURES}
         shape = *z.shape[:2], batch.mask.shape[1], response.outputs
         return {name: value.expand(shape) for name, value in values.items()}
@@ -123,13 +150,13 @@ class NetworkHypotheses(Hypotheses):
         self, phi: Sites, z: Tensor, batch: Batch, features: Tensor
     ) -> tuple[Tensor, Tensor]:
         """`score`, given the trunk's `features`."""
-        loc, scale = self.model.prior_moments(phi, batch.mask.shape[1])
+        loc, scale = self._moments(phi, batch.mask.shape[1])
         log_prior = -((z - loc) / scale).square().sum(-1) / 2 - (scale.log() + _HALF_LOG_2PI).sum()
         if not batch.mask.shape[1]:
             return log_prior, torch.zeros_like(log_prior)
         outputs, values = self.outputs_at(phi, z, features), self.likelihood_values(phi, z, batch)
-        if additions := self.model.additions:
-            outputs = outputs + additions.at(phi, batch).at(self.whitened(z))
+        if self.model.has_remainder:
+            outputs = outputs + self.remainder(phi, z, batch)
         y, powers = batch.y[:, None], batch.powers(batch.y.new_ones(len(batch.y)))[:, None]
         return log_prior, self.model.response.log_prob(outputs, values, y, powers).sum(-1)
 
@@ -174,10 +201,7 @@ class Outputs(Mixture):
         return statistic(self.response.distribution(self.outputs, self.values), y)
 
     def draw(self, components: Tensor) -> Tensor:
-        return self.draw_at(_chosen(self.outputs, components), components)
-
-    def draw_at(self, outputs: Tensor, components: Tensor) -> Tensor:
-        """Targets for outputs (S, B, Q, C), with the values of the (S, B) chosen components."""
+        outputs = _chosen(self.outputs, components)
         values = {name: _chosen(value, components) for name, value in self.values.items()}
         return self.response.distribution(outputs, values).sample().to(outputs)
 

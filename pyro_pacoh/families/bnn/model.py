@@ -1,7 +1,6 @@
 """`BNN`: its hyper-prior, its prior and its defaults."""
 
 import copy
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -11,6 +10,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
+from torch.utils._pytree import tree_map
 
 from ...errors import InputError, ModelError
 from ...inference.map import MAP
@@ -21,20 +21,20 @@ from ...model.adaptation import Adaptation, Optimised
 from ...model.base import Defaults
 from ...model.data import DataSpec
 from ...model.evidence import Evidence, PriorSampling
-from ...model.predictive import Adapted
-from ...parts import around, check_part
+from ...model.gaussian.last_layer import HeadMode, LastLayer
+from ...model.gaussian.primitives import linear, noise_level
+from ...model.gaussian.program import GaussianProgram
+from ...parts import Sizes, around, check_part, leaves
 from ...runtime.isolation import isolated, validation
 from ...runtime.tracing import Sites
 from ...settings import check_positive
 from ...tasks import Batch, Schema, Tasks
-from ..choice import LikelihoodModel
-from ..pooling import survey_tasks
+from ..latent import LatentFunction
+from ..pooling import Pooling, Typical, survey_tasks
+from ..ready import ReadyModel
 from .architectures import MLP, Architecture, ConvNet, Scales
-from .exact import GaussianHeads
 from .hypotheses import NetworkHypotheses
-from .last_layer import HeadMode, LastLayer
 from .network import Network
-from .remainder import Additions
 from .response import Response
 from .trend import Trend, first_look
 
@@ -46,11 +46,12 @@ _GROUP_SD, _WEIGHT_SD = 1.5, 0.3
 _LARGE_NETWORK = 50_000
 _POINTS_A_STEP, _IMAGES_A_STEP = 160, 60
 _MODE_POWERS = tuple(2.0**exponent for exponent in range(10))
+_NUMBERS_AT_ONCE = 200_000  # of the inputs in one pass of a prediction, which bounds its memory
 _STATE = "state."
 
 
-@dataclass(frozen=True)
-class BNN(LikelihoodModel):
+@dataclass(frozen=True, repr=False)
+class BNN(LatentFunction):
     """PACOH-NN: each task draws weights and noise from a diagonal Gaussian, which is learned.
 
         φ = (shared weights, μ, ln s),    a task's own weights ~ N(μ, diag s²)
@@ -87,42 +88,36 @@ class BNN(LikelihoodModel):
     # The Pyro model. Its third function is the field `likelihood`: y ~ likelihood(f).
 
     def hyper_prior(self) -> Sites:
+        """The shared weights, the mean and the log sd of a task's own, and the likelihood's."""
         return self.with_response({name: pyro.sample(name, fn) for name, fn in self._sites.items()})
 
-    @cached_property
-    def _sites(self) -> dict[str, Distribution]:
-        shared, own, scale, sites = self.net.shared, self.net.own, self.weight_scale, {}
-        with validation(False), torch.inference_mode(False):
-            if len(shared.start):
-                sites["shared"] = normal(shared.start, scale * shared.hyper_scale)
-            sites["loc"] = normal(own.start, scale * own.hyper_scale)
-            if self.fixed_spread:
-                return sites
-            return sites | {
-                "log_scale": normal(self._spread.log(), _WEIGHT_SD),
-                "group_log_scale": normal(own.start.new_zeros(len(own.group_names)), _GROUP_SD),
-            }
-
-    def prior(self, phi: Sites, x: Tensor, covariates: Tensor, **extras: Tensor) -> Hypothesis:
-        own = pyro.sample("weights", normal(phi["loc"], self.weight_stddev(phi)))
-        outputs = x.new_zeros(0, self.net.outputs)
-        if len(x):
-            outputs = self.net(self.shared(phi), own, self.inputs(x, covariates))
-        if self.additions:  # from pooled levels and missing inputs
-            rows = Batch.of_inputs(x, covariates, **extras)
-            e = pyro.sample("remainder", dist.Normal(torch.zeros_like(outputs.T), 1.0).to_event(2))
-            outputs = outputs + self.additions.at(phi, rows, static=True).at(e[None])[0]
-        log_noise = own[:0]
-        if self.response.noise_size:
-            log_noise = pyro.sample("log_noise", normal(*self.response.noise_prior(phi)))
-        return self.response.hypothesis(outputs, self.response.values(phi, log_noise, x))
+    def prior(
+        self, phi: Sites, x: Tensor, covariates: Tensor | None = None, **extras: Any
+    ) -> Hypothesis:
+        """f(x) = network(x) at weights ~ N(μ, diag s²), and the noise is log-normal."""
+        net, response = self.net, self.response
+        weights = pyro.sample("weights", normal(phi["loc"], self.weight_stddev(phi)))
+        f = self.last_features(phi, weights, x, covariates)
+        if net.head_names:
+            entries = net.head_entries if self.latent_shape else net.head_entries[0]
+            f = linear(net.with_bias(f), weights[entries], self.latent_shape, entries)
+        else:
+            f = response.squeezed(f)
+        if self.has_remainder:  # from pooled levels and missing inputs
+            f = f + self.sample_remainder(
+                self.remainder(phi, x, self.described(x, covariates), **extras)
+            )
+        level = weights[:0]
+        if response.noise_size:
+            level = noise_level(pyro.sample("log_noise", normal(*response.noise_prior(phi))))
+        return Hypothesis(f, tree_map(response.squeezed, response.values(phi, level, x)))
 
     # Settings.
 
     def __post_init__(self) -> None:
         if self.network is not None and not isinstance(self.network, nn.Module):
             check_part("network", self.network, Architecture, "MLP(), or a torch.nn.Module")
-        check_part("likelihood", self.likelihood, Likelihood, "likelihoods.StudentT()")
+        super().__post_init__()
         check_positive("weight_scale", self.weight_scale)
         if isinstance(self.adapt, list):
             object.__setattr__(self, "adapt", tuple(self.adapt))
@@ -143,7 +138,21 @@ class BNN(LikelihoodModel):
         network = MLP((32,) * 4, waves=0, activation="relu", skip=False)
         return EssayBNN(network, adapt="all", weight_scale=scale, varying_noise=False)
 
-    # The pieces of the model, for the batched paths and for other objectives.
+    # The parts of the Pyro model.
+
+    @cached_property
+    def _sites(self) -> dict[str, Distribution]:
+        shared, own, scale, sites = self.net.shared, self.net.own, self.weight_scale, {}
+        with validation(False), torch.inference_mode(False):
+            if len(shared.start):
+                sites["shared"] = normal(shared.start, scale * shared.hyper_scale)
+            sites["loc"] = normal(own.start, scale * own.hyper_scale)
+            if self.fixed_spread:
+                return sites
+            return sites | {
+                "log_scale": normal(self._spread.log(), _WEIGHT_SD),
+                "group_log_scale": normal(own.start.new_zeros(len(own.group_names)), _GROUP_SD),
+            }
 
     @cached_property
     def net(self) -> Network:
@@ -162,19 +171,18 @@ class BNN(LikelihoodModel):
     @cached_property
     def response(self) -> Response:
         """The way from the network's outputs to the targets."""
-        return Response(self.likelihood, self.data, self.varying_noise)
+        return Response(self.observation, self.data, self.varying_noise)
 
     @cached_property
-    def additions(self) -> Additions | None:
-        """What pooled columns, gaps and overdispersion add to the outputs, if there are any."""
-        schema = self.data.schema
-        has_any = schema.pooled or schema.keep_missing or self.likelihood.has_row_effects
-        return Additions(self) if has_any else None
+    def _pooled_spreads(self) -> dict[str, Distribution]:
+        declared = leaves(Pooling.declare(self.data.schema, Sizes(0, 0, self.data.like)), "pooled.")
+        return {name: fn.expand(self.latent_shape).to_event() for name, fn in declared}
 
     def with_response(self, phi: Sites) -> Sites:
         """The weights' hyper-parameters, and draws of the likelihood's and the pooled levels'."""
         phi = phi | self.response.hyper_prior()
-        return phi | self.additions.hyper_prior(phi) if self.additions else phi
+        phi |= {name: pyro.sample(name, fn) for name, fn in self._pooled_spreads.items()}
+        return phi | self.sample_levels(phi)
 
     def shared(self, phi: Sites) -> Tensor:
         """The weights that all tasks share."""
@@ -186,42 +194,68 @@ class BNN(LikelihoodModel):
             return self._spread
         return (phi["log_scale"] + phi["group_log_scale"][self.net.own.group]).exp()
 
-    def prior_moments(self, phi: Sites, rows: int = 0) -> tuple[Tensor, Tensor]:
-        """The prior's mean and sd of z: the weights, any remainder at so many `rows`, and ln σ."""
-        loc, scale = self.response.noise_prior(phi)
-        e = torch.zeros(self.net.outputs * rows if self.additions else 0, **self.data.like)
-        return torch.cat([phi["loc"], e, loc]), torch.cat([self.weight_stddev(phi), e + 1, scale])
+    def features(self, phi: Sites, x: Tensor, covariates: Tensor | None) -> Tensor:
+        """The trunk's output at x, (..., m, *x_shape), to which it appends the covariates."""
+        if covariates is not None and covariates.shape[-1]:
+            x = torch.cat([x, covariates[..., None, :].expand(*x.shape[:-1], -1)], -1)
+        shape = x.shape[: x.dim() - len(self._input_shape)]
+        x, shared = x.flatten(0, len(shape) - 1), self.shared(phi)
+        if not len(x):  # not every module takes an empty batch
+            return self.net.features(shared, x.new_zeros(1, *x.shape[1:]))[:0].unflatten(0, shape)
+        rows = len(x) if torch.is_grad_enabled() else max(1, _NUMBERS_AT_ONCE // x[0].numel())
+        parts = [self.net.features(shared, part) for part in x.split(rows)]
+        return (torch.cat(parts) if len(parts) > 1 else parts[0]).unflatten(0, shape)
 
-    def inputs(self, x: Tensor, covariates: Tensor) -> Tensor:
-        """What the network sees, for x of shape (..., m, d) and covariates (..., c)."""
-        if not covariates.shape[-1]:
-            return x
-        return torch.cat([x, covariates[..., None, :].expand(*x.shape[:-1], -1)], -1)
+    def last_features(
+        self, phi: Sites, weights: Tensor, x: Tensor, covariates: Tensor | None
+    ) -> Tensor:
+        """What the head sees, (..., m, F); or the outputs, if there is no head."""
+        shape = x.shape[: x.dim() - len(self._input_shape)]
+        features = self.features(phi, x, covariates).flatten(0, len(shape) - 1)
+        some = features if len(features) else features.new_zeros(1, *features.shape[1:])
+        last = self.net.last_features(self.shared(phi), weights, some)
+        return last[: len(features)].unflatten(0, shape)
+
+    def function_moments(self, phi: Sites, x: Tensor, covariates: Tensor) -> tuple[Tensor, Tensor]:
+        """With the layers below the head at their mean."""
+        net, last = self.net, self.last_features(phi, phi["loc"], x, covariates)
+        if not net.head_names:
+            return self.response.squeezed(last), self.response.squeezed(
+                0 * last[:, None] * last[:, :, None]
+            )
+        last, variances = net.with_bias(last), net.head(self.weight_stddev(phi)) ** 2
+        covariance = torch.einsum("gif,gjf,cf->gijc", last, last, variances)
+        return self.function_mean(phi, x, covariates), self.response.squeezed(covariance)
+
+    def function_mean(self, phi: Sites, x: Tensor, covariates: Tensor) -> Tensor:
+        net, last = self.net, self.last_features(phi, phi["loc"], x, covariates)
+        outputs = net.with_bias(last) @ net.head(phi["loc"]).T if net.head_names else last
+        return self.response.squeezed(outputs)
+
+    def typical(self, phi: Sites, x: Tensor, covariates: Tensor) -> Typical:
+        between = self.function_moments(phi, x[:, None], covariates)[1][:, 0, 0]
+        within = torch.ones_like(between)
+        if self.response.noise_size:
+            noise = self.response.squeezed(self.response.noise_prior(phi)[0].exp())
+            within = within * (noise.square() + self.data.facts["stderr"] ** 2)
+        return Typical(torch.zeros_like(between).t(), between.t(), within.t())
 
     def named_weights(self, weights: Any) -> dict[str, Any]:
         """Draws of the site "weights", or of "loc", (..., size), by their parameters' names."""
         return self.net.own.named(weights)
 
-    # The closed forms.
+    # Inference.
 
     @property
-    def hypotheses(self) -> NetworkHypotheses:
+    def own_hypotheses(self) -> NetworkHypotheses:
         return NetworkHypotheses(self)
 
     @property
-    def is_exact(self) -> bool:
-        return self.response.is_gaussian and not self.net.lower_size
+    def own_program(self) -> GaussianProgram | None:
+        return super().own_program if self.net.head_names else None
 
-    def log_evidence(self, phi: Sites, batch: Batch, power: Tensor) -> Tensor:
-        return LastLayer().estimate(self, phi, batch, power).log_evidence
-
-    def condition(self, phis: Sites, context: Batch, power: Tensor) -> Adapted:
-        return GaussianHeads.of(self, phis, context, power)
-
-    def default_evidence(self) -> Evidence:
-        if self.net.head_names and not self.is_exact:
-            return LastLayer()
-        return super().default_evidence()
+    def runs_as_written(self, phi: Sites, batch: Batch) -> bool:
+        return ReadyModel.runs_as_written(self, phi, batch) and super().runs_as_written(phi, batch)
 
     def default_adaptation(self) -> Adaptation:
         evidence = self.default_evidence()
@@ -232,7 +266,9 @@ class BNN(LikelihoodModel):
     def bolder_adaptations(self, tasks: Tasks) -> list[Adaptation]:
         # Such classes are clusters of features, which the prior over the head does not know.
         is_few_shot = tasks.schema.image_shape or "classes" in tasks.task_extras
-        if not (is_few_shot and tasks.schema.classes) or self.net.lower_size:
+        if not (is_few_shot and tasks.schema.classes) or self.default_evidence() != LastLayer():
+            return []
+        if self.gaussian and self.gaussian.structure.has_outer:
             return []
         return [HeadMode(power) for power in _MODE_POWERS]
 
@@ -251,21 +287,17 @@ class BNN(LikelihoodModel):
 
     def alternatives(self) -> dict[str, list[Any]]:
         scales = around(self.weight_scale)
-        return {"weight_scale": scales, "likelihood": self.likelihood.alternatives()}
+        return {"weight_scale": scales, "likelihood": self.observation.alternatives()}
 
     def readable(self, phi: Sites) -> Sites:
         own, stddev = self.net.own, self.weight_stddev(phi)
         totals = own.start.new_zeros(len(own.group_names)).index_add(0, own.group, stddev.square())
         spreads = (totals / own.group.bincount()).sqrt()
         found = {f"sd of {name}": spreads[i] for i, name in enumerate(own.group_names)}
-        pooled = {name: phi[name] for name in self.additions.spreads} if self.additions else {}
+        pooled = {name: phi[name] for name in self._pooled_spreads}
         return self.response.readable(phi) | pooled | found
 
     # Sizes from the data.
-
-    @property
-    def takes(self) -> Collection[str]:
-        return *super().takes, "pooled", "keep_missing"
 
     def default_dtype(self) -> torch.dtype:
         return torch.float32
@@ -279,16 +311,16 @@ class BNN(LikelihoodModel):
     def attach(self, data: DataSpec) -> Self:
         model = super().attach(data)
         if data.facts:  # now, since a first use under vmap could not draw random numbers
-            _ = model._spread, model.response.sites, model.additions
+            _ = model._spread, model.response.sites
         return model
 
-    def inspect(self, tasks: Tasks) -> dict[str, Any]:
+    def statistics(self, tasks: Tasks) -> dict[str, Any]:
         self.check_targets(tasks)
         if tasks.schema.image_shape and tasks.schema.n_covariates:
             raise ModelError("BNN cannot append covariates to images. Add them as channels.")
         if not self._input_shape[0]:
             raise ModelError("BNN needs an input or a covariate that is not pooled. Use Linear.")
-        facts = first_look(self, tasks) | survey_tasks(tasks, self.data, self.likelihood)
+        facts = first_look(self.response, tasks) | survey_tasks(tasks, self.data, self.observation)
         # Saved with the prior, since frozen layers and a batch norm's statistics are not in φ.
         state = self._build(Trend.from_facts(facts))[0].to(**self.data.like).state_dict()
         return facts | {_STATE + name: value for name, value in state.items()}
@@ -309,7 +341,7 @@ class BNN(LikelihoodModel):
     def _spread(self) -> Tensor:
         """The hyper-prior's median of s."""
         unit, lower = self.net.own.unit, self.net.lower_size
-        head = _LOGIT_SPREAD if self.likelihood.takes_classes else _HEAD_SPREAD
+        head = _LOGIT_SPREAD if self.observation.takes_classes else _HEAD_SPREAD
         return torch.cat([unit[:lower] * _LOWER_SPREAD, unit[lower:] * head])
 
 

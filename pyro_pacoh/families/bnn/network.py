@@ -11,6 +11,7 @@ last linear layer that adapts, which can be integrated out. The middle is what r
 import copy
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -122,15 +123,6 @@ class Network:
             features = self._middle(self.shared.named(shared) | self.own.named(own), features)
         return features.flatten(1) if features.dim() > 1 else features[:, None]
 
-    def finish(self, shared: Tensor, own: Tensor, features: Tensor) -> Tensor:
-        """The outputs, (m, C), from the trunk's features."""
-        last = self.last_features(shared, own, features)
-        return self.with_bias(last) @ self.head(own).mT if self.head_names else last
-
-    def __call__(self, shared: Tensor, own: Tensor, x: Tensor) -> Tensor:
-        """The outputs, (m, C), for x of shape (m, ...)."""
-        return self.finish(shared, own, self.features(shared, x))
-
     def head(self, own: Tensor) -> Tensor:
         """The head's weights in `own`, (..., size), as (..., C, F); a bias is the last column."""
         weights = own[..., self.lower_size :]
@@ -139,11 +131,11 @@ class Network:
         matrix, bias = weights[..., : -self.outputs], weights[..., -self.outputs :, None]
         return torch.cat([matrix.unflatten(-1, (self.outputs, -1)), bias], -1)
 
-    def head_vector(self, head: Tensor) -> Tensor:
-        """The inverse of `head`: the entries of a task's own weights from `lower_size` on."""
-        if len(self.head_names) == 1:
-            return head.flatten(-2)
-        return torch.cat([head[..., :-1].flatten(-2), head[..., -1]], -1)
+    @cached_property
+    def head_entries(self) -> Tensor:
+        """The positions of `head` among a task's own weights."""
+        with torch.inference_mode(False):
+            return self.head(torch.arange(len(self.own.start)))
 
     def with_bias(self, last: Tensor) -> Tensor:
         """The last features, (..., F), with a 1 for the head's bias if it has one."""

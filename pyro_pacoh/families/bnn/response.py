@@ -22,8 +22,6 @@ from ...model.data import DataSpec
 from ...parts import Sizes, Tree
 from ...runtime.tracing import Sites
 
-# As a share of the targets' spread. Data without noise would otherwise have infinite evidence.
-NOISE_FLOOR = 1e-4
 # The sd of u between tasks: its median, the sd of its log, and its value if the noise is fixed.
 _SPREAD, _SPREAD_SD, _FIXED_SPREAD = 0.22, 0.7, 1e-3
 _SLOPE_SD = 0.5
@@ -46,12 +44,6 @@ class Response:
     def noise_size(self) -> int:
         """C if the likelihood has noise, else 0."""
         return self.outputs * ("noise" in self._declared)
-
-    @property
-    def is_gaussian(self) -> bool:
-        """Whether the noise is Gaussian, and known up to one factor that can be integrated out."""
-        schema = self.data.schema
-        return self.likelihood.is_conjugate(schema) and "stderr" not in dict(schema.measures)
 
     def hyper_prior(self) -> Sites:
         """Draw the hyper-parameters of `sites`."""
@@ -93,15 +85,14 @@ class Response:
         given: dict[str, Any] = {f"likelihood.{k}": v for k, v in self._declared.items()} | phi
         return {name: given[f"likelihood.{name}"].expand(self.outputs) for name in names}
 
-    def values(self, phi: Sites, log_noise: Tensor, x: Tensor) -> Sites:
-        """The likelihood's values for u, (..., C), and inputs whose leading axes broadcast with it.
+    def values(self, phi: Sites, level: Tensor, x: Tensor) -> Sites:
+        """The likelihood's values for a noise level, (..., C), and inputs that broadcast with it.
 
         Each broadcasts against outputs of shape (..., m, C).
         """
         values = self.constants(phi)
         if self.noise_size:
-            noise = ((2 * log_noise[..., None, :]).exp() + NOISE_FLOOR**2).sqrt()
-            profile = self.profile(phi, x)
+            noise, profile = level[..., None, :], self.profile(phi, x)
             values["noise"] = noise if profile is None else noise * profile.exp()
         return values
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,9 +11,7 @@ from torch import Tensor
 from ...likelihoods import Log
 from ...tasks import Batch, Tasks
 from ...tasks.splitting import spaced
-
-if TYPE_CHECKING:
-    from .model import BNN
+from .response import Response
 
 _LEAST_RESIDUAL = 1e-3
 _MOST_NUMBERS = 2_000_000  # of the inputs that are looked at
@@ -61,23 +59,23 @@ class Trend(NamedTuple):
         return cls(y_mean - slopes @ x_mean, slopes, errors.sqrt().clamp(min=_LEAST_RESIDUAL))
 
 
-def first_look(model: "BNN", tasks: Tasks) -> dict[str, Tensor]:
+def first_look(response: Response, tasks: Tasks) -> dict[str, Tensor]:
     """The fields of a `Trend`, and the inputs' whitening, from evenly spread points."""
-    likelihood, like = model.likelihood, model.data.like
+    likelihood, like = response.likelihood, response.data.like
     trend, white = Trend.flat(likelihood.level(tasks).reshape(-1)), torch.zeros(0, 0)
-    if model.response.noise_size and not tasks.schema.image_shape:
+    if response.noise_size and not tasks.schema.image_shape:
         most = math.ceil(_MOST_NUMBERS / max(1, tasks.schema.x_shape[0]))
         points = spaced(len(tasks.y), most)
         owners = np.searchsorted(tasks.offsets, points, side="right") - 1
         x, y = tasks.x[points][:, None], tasks.y[points][:, None]
-        x, y, _, covariates, _ = model.data.scaling.apply(
+        x, y, _, covariates, _ = response.data.scaling.apply(
             Batch(x, y, y, tasks.covariates[owners], {})
         )
         y = y.log() if isinstance(likelihood.warp, Log) else y
         if "observed" in tasks.extras:
             measured = tasks.extras["observed"][points][:, None]
             y = y.where(measured, y.where(measured, torch.nan).nanmean(0).nan_to_num(0.0))
-        trend = Trend.of(model.inputs(x, covariates)[:, 0], y.reshape(len(y), -1))
+        trend = Trend.of(torch.cat([x[:, 0], covariates], -1), y.reshape(len(y), -1))
         if x.shape[-1] <= _MOST_INPUTS_TO_WHITEN:
             white = whitening(x[:, 0])
     return {

@@ -12,10 +12,10 @@ from torch.distributions import AffineTransform, biject_to, constraints, transfo
 from torch.nn.functional import pad
 
 from ...model.data import DataSpec
+from ...model.gaussian.functions import Addition
 from ...parts import Sizes, Tree
 from ...runtime.tracing import Sites
 from ...tasks import Batch, Schema
-from ..functions import Addition
 from .survey import Levels, Typical, approximate_evidence, from_facts, is_known
 
 

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ...likelihoods import Categorical, Likelihood, Smooth
 from ...model.data import DataSpec
+from ...model.gaussian.targets import Targets
 from ...parts import Sizes, Tree
 from ...runtime.tracing import RunTypical
 from ...tasks import Batch, Tasks
 from ...tasks.batch import MEASURES
-from ..targets import Targets
 from .survey import survey
 
 # The variance of f over which a likelihood's curvature is averaged, which keeps it from vanishing.

@@ -17,12 +17,13 @@ from ...inference.map import MAP
 from ...inference.svgd import SVGD
 from ...inference.vi import VI
 from ...model.adaptation import Adaptation, Optimised
-from ...model.base import Defaults, Model
+from ...model.base import Defaults
 from ...model.objectives import Objective, objective_named
 from ...runtime.tracing import Sites
 from ...settings import check_count, check_positive
 from ...tasks import Scaling, Tasks
 from ...tasks.names import plain
+from ..ready import ReadyModel
 from .hypotheses import ClassifierHypotheses
 from .text_encoder import TextEncoder
 
@@ -41,7 +42,7 @@ class _Classifier(NamedTuple):
     head: Tensor  # (classes, width + 1)
 
 
-class EncodedClassifier(Model):
+class EncodedClassifier(ReadyModel):
     """Softmax regression on a learned map of an encoder's output. See `TextClassifier`."""
 
     hidden: int
@@ -58,7 +59,9 @@ class EncodedClassifier(Model):
             name: pyro.sample(name, dist.Normal(*pair).to_event()) for name, pair in normals.items()
         }
 
-    def prior(self, phi: Sites, x: Tensor, covariates: Tensor, **extras: Tensor) -> _Classifier:
+    def prior(
+        self, phi: Sites, x: Tensor, covariates: Tensor | None = None, **extras: Tensor
+    ) -> _Classifier:
         layers = None
         if self.layer_size:
             layers = pyro.sample("layers", dist.Normal(*self.layer_prior(phi)).to_event())
@@ -118,7 +121,7 @@ class EncodedClassifier(Model):
         return torch.zeros(0, **self.data.like), 1.0
 
     @property
-    def hypotheses(self) -> ClassifierHypotheses:
+    def own_hypotheses(self) -> ClassifierHypotheses:
         return ClassifierHypotheses(self)
 
     # Defaults.
@@ -129,7 +132,7 @@ class EncodedClassifier(Model):
     def learn_scaling(self, tasks: Tasks) -> Scaling:
         return Scaling.identity(tasks.schema)
 
-    def inspect(self, tasks: Tasks) -> dict[str, Any]:
+    def statistics(self, tasks: Tasks) -> dict[str, Any]:
         name, shape = type(self).__name__, tasks.schema.x_shape
         if tasks.schema.classes is None:
             raise ModelError(

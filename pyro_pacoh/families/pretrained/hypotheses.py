@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -16,20 +16,32 @@ from torch.nn.functional import cross_entropy
 
 from ...model.hypotheses import Hypotheses
 from ...model.predictive import Mixture, Sampled, Statistic
+from ...model.program import Program
 from ...runtime.tracing import Sites
 from ...tasks import Batch
 
-if TYPE_CHECKING:
-    from .classifier import EncodedClassifier
-
 Scorer = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+
+class ClassifierProgram(Program, Protocol):
+    """The parts of an `EncodedClassifier` that its hypotheses use. It documents them."""
+
+    @property
+    def layer_size(self) -> int: ...
+
+    @property
+    def head_shape(self) -> tuple[int, int]: ...
+
+    def layer_prior(self, phi: Sites) -> tuple[Tensor, float]: ...
+
+    def features(self, phi: Sites, layers: Tensor | None, x: Tensor) -> Tensor: ...
 
 
 @dataclass(frozen=True)
 class ClassifierHypotheses(Hypotheses):
     """If only the head adapts, its features are computed once for all hypotheses and steps."""
 
-    model: "EncodedClassifier"
+    model: ClassifierProgram
 
     @property
     def can_vectorize(self) -> bool:

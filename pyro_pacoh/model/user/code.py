@@ -13,6 +13,7 @@ from ...errors import warn
 from ...runtime.modules import realised
 from ...runtime.tracing import Run, Sites
 from ...tasks import Batch, Tasks
+from ..base import Model
 from ..checks import blaming
 from ..data import DataSpec
 from .latents import Given
@@ -53,6 +54,11 @@ class Code(ABC):
     def check_arguments(self, task: Batch) -> None:
         """Refuse arguments that the data cannot fill."""
 
+    @property
+    def ready_model(self) -> Model | None:
+        """The model from which one of the functions was taken."""
+        return None
+
     def default_dtype(self) -> torch.dtype:
         """The precision of the user's own tensors, as far as it shows without data."""
         return torch.get_default_dtype()
@@ -80,6 +86,9 @@ class ThreeFunctions(Code):
 
     def bound(self, data: DataSpec) -> Self:
         code = type(self)(*(each.function for each in self._functions))
+        if self._prior.is_ready:
+            code._covariates = "covariates"
+            return code
         second = next(
             (name for name in self._prior.names[:1] if name in self._prior.required), None
         )
@@ -127,7 +136,14 @@ class ThreeFunctions(Code):
                 "prior(phi, covariates)."
             )
 
+    @property
+    def ready_model(self) -> Model | None:
+        owners = (getattr(each.function, "__self__", None) for each in self._functions)
+        return next((owner for owner in owners if isinstance(owner, Model)), None)
+
     def default_dtype(self) -> torch.dtype:
+        if self.ready_model:
+            return self.ready_model.data.dtype
         run = Run()
         with blaming("hyper_prior"), run, Parameters({}, None).answering():
             self.hyper_prior()
@@ -140,23 +156,6 @@ class ThreeFunctions(Code):
 
     def __repr__(self) -> str:
         return f"MetaModel({', '.join(map(repr, self._functions))})"
-
-
-def example_task(data: DataSpec) -> Batch:
-    """A made-up task for code that must run when there is none: by default one row of ones."""
-    schema = data.schema
-    x = data.facts.get("example_x", torch.ones(1, *schema.x_shape)).to(**data.like)
-    extras = {}
-    if schema.options:
-        neutral = Tasks.at(
-            torch.ones(x.shape, dtype=torch.float64), schema, torch.ones(schema.n_covariates)
-        )
-        extras = data.batch(neutral).take(0).extras
-        if "levels" in extras:
-            extras["levels"] = torch.zeros_like(extras["levels"])
-    y = torch.ones(len(x), *schema.y_shape, **data.like)
-    mask = torch.ones(len(x), dtype=torch.bool, device=data.device)
-    return Batch(x, y, mask, torch.ones(schema.n_covariates, **data.like), extras)
 
 
 def rows_of(task: Batch, rows: Any) -> Batch:

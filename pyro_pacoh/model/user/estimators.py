@@ -1,6 +1,7 @@
-"""The estimator of the evidence that suits a user's model, chosen by trying both."""
+"""The solver that suits a user's model, chosen by trying each on it."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,15 +12,52 @@ from ...tasks import Tasks
 from ..adaptation import TaskModel
 from ..defaults import is_small
 from ..evidence import ImportanceSampling, PriorSampling
+from ..gaussian.declared import Declared
+from ..gaussian.probed import Probed
+from ..gaussian.verification import (
+    holds,
+    ignores_padding,
+    looks_linear,
+    small_batch,
+    some_prior,
+    varied_batches,
+)
 from ..proposal import MOST_FOR_EIGEN
 from .hypotheses import UserHypotheses
 from .survey import task_at
 
 _MOST_LATENTS = 1000  # a task's Hessian has their square
+_MOST_FOR_QUADRATURE = 3  # with so few latents it is closer than a variational bound
 _DRAWS, _LEAST_EFFECTIVE = 256, 4.0
 _HESSIAN_ENTRIES_A_STEP, _LEAST_BATCH = 200_000, 4
 _ROWS_IN_ONE_STEP = 2000
 _FEW_LATENTS = 8  # fewer save no time
+
+
+def gaussian_reading(model: TaskModel, tasks: Tasks, has_ready_parts: bool) -> dict[str, Any]:
+    """The capabilities of a latent Gaussian model, if the code is one; otherwise none."""
+    capabilities = model.data.capabilities
+    is_plain = not (
+        capabilities.discrete or capabilities.summed_sites or capabilities.cannot_predict
+    )
+    if not (
+        is_plain and capabilities.has_continuous_latents and capabilities.predicts == "distribution"
+    ):
+        return {}
+    phi, few = some_prior(model), small_batch(model, tasks)
+    declared, probed = Declared(model), Probed(model)
+    is_declared = (
+        has_ready_parts and holds(declared, phi, [few]) and ignores_padding(declared, phi, few)
+    )
+    if is_declared and not declared.structure.has_outer:
+        return {"evidence": "declared"}
+    batches = varied_batches(model, tasks)
+    is_linear = looks_linear(probed, phi, batches[0]) and holds(probed, phi, batches)
+    size = most_latents(model.hypotheses, tasks)  # type: ignore[arg-type]
+    if is_linear and (probed.structure.is_conjugate or size > _MOST_FOR_QUADRATURE):
+        can_pad = capabilities.is_pointwise and ignores_padding(probed, phi, batches[0])
+        return {"evidence": "probed", "can_pad_evidence": capabilities.can_pad_evidence or can_pad}
+    return {"evidence": "declared"} if is_declared and declared.structure.has_head else {}
 
 
 def better_estimator(model: TaskModel, phi: Sites, tasks: Tasks) -> str:
@@ -45,7 +83,7 @@ def better_estimator(model: TaskModel, phi: Sites, tasks: Tasks) -> str:
 
 def tasks_per_step(hypotheses: UserHypotheses, tasks: Tasks, usual: int) -> int:
     """All tasks of a short table, which spares φ a batch's noise; few if Hessians are large."""
-    if hypotheses.capabilities.evidence != "importance":
+    if hypotheses.capabilities.evidence == "prior":
         return usual
     size = frame_of(hypotheses.model.hyper_prior)[0].numel()
     if len(tasks.x) <= _ROWS_IN_ONE_STEP and is_small(size, work_of(hypotheses, tasks)):

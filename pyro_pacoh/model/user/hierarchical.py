@@ -21,7 +21,7 @@ from ...runtime.tracing import Message, Run, RunTypical, Site, Sites, is_determi
 from ...tasks import Batch, Tasks
 from ..checks import blaming
 from ..data import DataSpec
-from .code import Code, example_task, with_facts
+from .code import Code, with_facts
 from .latents import Given
 from .parameters import Parameters
 from .signatures import OPTIONS, UserFunction
@@ -50,7 +50,7 @@ class Hierarchical(Code):
 
     def bound(self, data: DataSpec) -> Self:
         code = copy.copy(self)
-        code.data, code._example = data, example_task(data)
+        code.data, code._example = data, data.example.take(0)
         return code
 
     def hyper_prior(self) -> None:

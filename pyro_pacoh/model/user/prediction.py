@@ -31,12 +31,16 @@ from .hypotheses import UserHypotheses
 class PredictingHypotheses(UserHypotheses):
     """All of the task level of a user's model."""
 
-    def predict(self, adapted: Sampled, query: Batch) -> Mixture:
+    def check_query(self, context: Batch, query: Batch) -> None:
         self.check_predicts()
         self.model.check_gaps(query.extras)
+        if self.capabilities.predicts_after_context:
+            _warn_of_order(self, context, query)
+
+    def predict(self, adapted: Sampled, query: Batch) -> Mixture:
+        self.check_query(adapted.context, query)
         if not self.capabilities.predicts_after_context:
             return _Pointwise(self, adapted, query)
-        _warn_of_order(self, adapted.context, query)
         forecast = _Forecast(self, adapted, query)
         if self.capabilities.predicts == "joint" and forecast.is_elliptical():
             return _Conditional(forecast, forecast.conditional_marginals())

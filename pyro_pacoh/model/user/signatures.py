@@ -11,13 +11,21 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.reparam_messenger import ReparamHandler
 
 from ...errors import ModelError
+from ...likelihoods import Likelihood
 from ...tasks.batch import MEASURES
+from ..base import Model
 
 # The per-row data that a function can ask for, and the option of `Tasks.from_frame` behind each.
 OPTIONS = {
     **{name: name for name in (*MEASURES, "weights")},
     **dict.fromkeys(("observed", "gaps", "covariate_gaps"), "keep_missing"),
     "levels": "pooled",
+}
+# What a ready model's functions take: the first of these by position, and the others by name.
+_IN_ORDER = ("x", "covariates", "y")
+_READY = {
+    "prior": {"gaps", "covariate_gaps", "levels"},
+    "likelihood": {*MEASURES, "weights", "observed"},
 }
 
 
@@ -27,6 +35,7 @@ class UserFunction:
     Attributes:
         names: the further arguments.
         required: those of them without a default.
+        is_ready: whether it is a model's own function, which takes all of a task's data.
     """
 
     def __init__(self, role: str, function: Callable[..., Any], leading: int, wanted: str) -> None:
@@ -41,10 +50,16 @@ class UserFunction:
         self.names = tuple(p.name for p in named)
         self.required = tuple(p.name for p in named if p.default is p.empty)
         self._next = next((p.name for p in named if p.kind <= p.POSITIONAL_OR_KEYWORD), None)
+        owner = getattr(function, "__self__", function)
+        self.is_ready = isinstance(owner, Model | Likelihood)
         self._is_variadic = any(p.kind == p.VAR_POSITIONAL for p in signature.parameters.values())
 
     def __call__(self, *leading: Any, **offered: Any) -> Any:
-        given = {name: offered[name] for name in self.names if name in offered}
+        given = {name: v for name, v in offered.items() if name in self.names or self.is_ready}
+        if self.is_ready:  # a subclass may take *args, and so names nothing
+            return self.function(
+                *leading, *[given.pop(n) for n in _IN_ORDER if n in given], **given
+            )
         if self._next in given:
             leading = (*leading, given.pop(self._next))
         return self.function(*leading, **given)
@@ -64,17 +79,21 @@ class UserFunction:
 
     def target(self) -> str | None:
         """The argument that takes the targets; None if that is `*args`."""
+        if self.is_ready:
+            return "y"
         if not (self._next or self._is_variadic or "y" in self.names):
             raise self.mismatch()
         return "y" if "y" in self.names else self._next
 
     def asks(self, *besides: str | None) -> set[str]:
         """The per-row data that it takes, apart from arguments with another meaning."""
+        if self.is_ready:
+            return _READY[self.role]
         return set(self.names) & OPTIONS.keys() - set(besides)
 
     def check_required(self, available: Collection[str | None]) -> None:
         """Refuse an argument that nothing can fill."""
-        for name in (name for name in self.required if name not in available):
+        for name in (n for n in self.required if n not in available and not self.is_ready):
             if option := (OPTIONS | {"covariates": "covariates"}).get(name):
                 raise self.lacks(name, option)
             raise self.mismatch()

@@ -16,7 +16,7 @@ from ...runtime.tracing import RunTypical, Site
 from ...tasks import Batch, Tasks
 from ..checks import blaming
 from ..data import DataSpec
-from .code import Code, example_task, rows_of, with_facts
+from .code import Code, rows_of, with_facts
 from .parameters import Parameters
 
 _MOST_COMBINATIONS = 256
@@ -204,7 +204,7 @@ def _with_example(code: Code, data: DataSpec, tasks: Tasks, task: Batch) -> Data
     x = tasks.x if not data.schema.image_shape else task.x
     extremes = torch.stack([x.amin(0), *[x.amax(0)] * max(1, len(task.x) - 1)])[-len(task.x) :]
     candidates = (data, with_facts(data, example_x=extremes.to(**data.like)))
-    plain, ranged = (_trace_if_possible(code.bound(d), example_task(d)) for d in candidates)
+    plain, ranged = (_trace_if_possible(code.bound(d), d.example.take(0)) for d in candidates)
     if ranged is None or (plain is not None and plain.shared == ranged.shared):
         return data
     runs_without_data = ranged.likelihood.latent or ranged.likelihood_has_parameters

@@ -8,15 +8,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from ..parts import Points
-from ..runtime.batching import is_batching
+from ...parts import Points
+from ...runtime.batching import is_batching
 
 _MOST_POINTS_IN_ONE_BLOCK, _ROWS_IN_A_BLOCK = 512, 96
+_FEW_FEATURES = 8
 
 
 class Update(NamedTuple):
@@ -56,11 +57,6 @@ class Process(ABC):
 
     @property
     @abstractmethod
-    def inputs(self) -> Any:
-        """The tensors from which the covariance is made."""
-
-    @property
-    @abstractmethod
     def matrix(self) -> Tensor:
         """With the mean, all that conditioning needs at these very points."""
 
@@ -70,13 +66,13 @@ class Process(ABC):
         """A prior that can be conditioned, but knows no other points."""
 
     @property
+    @abstractmethod
     def known(self) -> tuple[Tensor, ...]:
         """What `posterior` needs of these points besides their update."""
-        return ()
 
+    @abstractmethod
     def moved_to(self, known: tuple[Tensor, ...]) -> Self:
         """This prior at other points, as far as `posterior` reads it, from their `known`."""
-        return self
 
     @abstractmethod
     def plus(self, features: Tensor) -> Self:
@@ -98,8 +94,10 @@ class Process(ABC):
         """The conditioned mean, and the covariance within each row of `width` points."""
 
     @abstractmethod
-    def posterior_root(self, update: Update, query: Self) -> tuple[Tensor, Tensor]:
-        """The conditioned mean, and a matrix R such that the covariance is R Rᵀ."""
+    def draw(
+        self, y: Tensor, precision: Tensor, row_features: Tensor | None, query: Self, spread: Tensor
+    ) -> Tensor:
+        """Conditioned draws at `query`, (S, ..., q), each `spread`, (S, ...), times as wide."""
 
     @abstractmethod
     def factored(self) -> "LowRank":
@@ -108,7 +106,11 @@ class Process(ABC):
 
 @dataclass(frozen=True, eq=False)
 class LowRank(Process):
-    """f = mean + Φu with u ~ N(0, I), for `features` Φ of shape (..., m, rank). Linear in m."""
+    """f = mean + Φu with u ~ N(0, I), for `features` Φ of shape (..., m, rank).
+
+    It is conditioned through u or, if there are fewer points than features, through f. So the cost
+    is linear in the larger of the two.
+    """
 
     features: Tensor
 
@@ -121,10 +123,6 @@ class LowRank(Process):
         return self.features.square().sum(-1)
 
     @property
-    def inputs(self) -> Tensor:
-        return self.features
-
-    @property
     def matrix(self) -> Tensor:
         return self.features
 
@@ -132,35 +130,90 @@ class LowRank(Process):
     def of_matrix(cls, mean: Tensor, matrix: Tensor) -> Self:
         return cls(mean, matrix)
 
+    @property
+    def known(self) -> tuple[Tensor, ...]:
+        return (self.features,)
+
+    def moved_to(self, known: tuple[Tensor, ...]) -> Self:
+        return replace(self, features=known[0])
+
     def plus(self, features: Tensor) -> Self:
-        return replace(self, features=torch.cat([self.features, features], -1))
+        own = self.features.expand(*features.shape[:-1], -1)
+        return replace(self, features=torch.cat([own, features], -1))
 
     def update(self, y: Tensor, precision: Tensor, row_features: Tensor | None = None) -> Update:
-        weights, eliminated = _root_of(precision), None
-        features, residual = weights * self.features, weights * (y - self.mean)[..., None]
-        if row_features is not None:
-            shared = weights.unflatten(-2, row_features.shape[-3:-1]) * row_features
-            both, eliminated = _decorrelated(torch.cat([features, residual], -1), shared)
-            features, residual = both[..., :-1], both[..., -1:]
+        if self._is_wide:
+            return self._dual.update(y, precision, row_features)
+        weights, features, residual, eliminated = self._whitened(y, precision, row_features)
         root = _root_above_identity(features.mT @ features)
         whitened = _solve(root, features.mT @ residual)
         quadratic = residual.square().sum((-2, -1)) - whitened.square().sum((-2, -1))
         return Update(root, whitened, weights, quadratic.clamp(min=0), eliminated)
 
     def posterior(self, update: Update, query: Self, joint: bool = False) -> tuple[Tensor, Tensor]:
+        if self._is_wide:
+            return self._dual.posterior(update, query._dual, joint)
         mean, basis = self._project(update, query)
         return mean, basis.mT @ basis if joint else basis.square().sum(-2)
 
     def posterior_by_row(self, update: Update, query: Self, width: int) -> tuple[Tensor, Tensor]:
+        if self._is_wide:
+            mean, basis = self._dual._project(update, query._dual)
+            return mean, _within_rows(query.features, width) - _within_rows(basis.mT, width)
         mean, basis = self._project(update, query)
         return mean, _within_rows(basis.mT, width)
 
-    def posterior_root(self, update: Update, query: Self) -> tuple[Tensor, Tensor]:
-        mean, basis = self._project(update, query)
-        return mean, basis.mT
+    def draw(
+        self, y: Tensor, precision: Tensor, row_features: Tensor | None, query: Self, spread: Tensor
+    ) -> Tensor:
+        u = self.draw_weights(y, precision, row_features, spread)
+        return query.mean + (query.features @ u.movedim(0, -1)).movedim(-1, 0)
+
+    def draw_weights(
+        self,
+        y: Tensor,
+        precision: Tensor,
+        row_features: Tensor | None,
+        spread: Tensor,
+        noise: Callable[[tuple[int, ...], Tensor], Tensor] | None = None,
+    ) -> Tensor:
+        """Conditioned draws of u, (S, ..., rank), from standard normal `noise(shape, like)`."""
+        _, features, residual, _ = self._whitened(y, precision, row_features)
+        *batch, points, rank = features.shape
+        shape = (*batch, len(spread), rank + points * self._is_wide)
+        free = (noise or _normal)(shape, features).mT * spread.movedim(0, -1)[..., None, :]
+        if self._is_wide:  # Matheron's rule: a draw from the prior, moved by what it gets wrong
+            u, errors = free.split([rank, points], -2)
+            root = _root_above_identity(features @ features.mT)
+            u = u + features.mT @ torch.cholesky_solve(residual - features @ u - errors, root)
+        else:
+            root = _root_above_identity(features.mT @ features)
+            shifted = _solve(root, features.mT @ residual) + free
+            u = torch.linalg.solve_triangular(root.mT, shifted, upper=True)
+        return u.movedim(-1, 0)
 
     def factored(self) -> "LowRank":
         return self
+
+    @property
+    def _is_wide(self) -> bool:
+        return self.features.shape[-1] > max(self.features.shape[-2], _FEW_FEATURES)
+
+    @cached_property
+    def _dual(self) -> "Dense":
+        return _Gram(self.mean, Points(self.features, self.features), lambda a, b: a.x @ b.x.mT)
+
+    def _whitened(
+        self, y: Tensor, precision: Tensor, row_features: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """√w; then Φ and y − mean in units in which the noise is white, and that step's log_det."""
+        weights = _root_of(precision)
+        features, residual = weights * self.features, weights * (y - self.mean)[..., None]
+        if row_features is None:
+            return weights, features, residual, None
+        shared = weights.unflatten(-2, row_features.shape[-3:-1]) * row_features
+        both, eliminated = _decorrelated(torch.cat([features, residual], -1), shared)
+        return weights, both[..., :-1], both[..., -1:], eliminated
 
     def _project(self, update: Update, query: Self) -> tuple[Tensor, Tensor]:
         basis = _solve(update.root, query.features.mT)
@@ -191,10 +244,6 @@ class Dense(Process):
         return self._by_row().diagonal(dim1=-2, dim2=-1).flatten(-2)
 
     @property
-    def inputs(self) -> Points:
-        return self.points
-
-    @property
     def matrix(self) -> Tensor:
         return self.covariance
 
@@ -216,7 +265,7 @@ class Dense(Process):
 
     def update(self, y: Tensor, precision: Tensor, row_features: Tensor | None = None) -> Update:
         weights = _root_of(precision)
-        is_large = weights.shape[-2] > _MOST_POINTS_IN_ONE_BLOCK
+        is_large = weights.shape[-2] > _MOST_POINTS_IN_ONE_BLOCK and row_features is None
         if is_large and not (self.wants_gradient or self.stacked or is_batching()):
             root = self._lower_triangle(weights)
             torch.linalg.cholesky(root, out=root)
@@ -239,9 +288,13 @@ class Dense(Process):
         mean, basis = self._project(update, query)
         return mean, query._by_row() - _within_rows(basis.mT, width)
 
-    def posterior_root(self, update: Update, query: Self) -> tuple[Tensor, Tensor]:
-        mean, covariance = self.posterior(update, query, joint=True)
-        return mean, jittered_root(covariance, query.covariance)
+    def draw(
+        self, y: Tensor, precision: Tensor, row_features: Tensor | None, query: Self, spread: Tensor
+    ) -> Tensor:
+        mean, covariance = self.posterior(self.update(y, precision, row_features), query, True)
+        root = jittered_root(covariance, query.covariance)
+        departures = root @ _normal((*mean.shape, len(spread)), mean)
+        return mean + spread[..., None] * departures.movedim(-1, 0)
 
     def factored(self) -> LowRank:
         return LowRank(self.mean, jittered_root(self.covariance))
@@ -282,6 +335,14 @@ class Dense(Process):
         return blocks + _within_rows(self.features, blocks.shape[-1])
 
 
+class _Gram(Dense):
+    """A `LowRank` prior, whose features are the points."""
+
+    @property
+    def variance(self) -> Tensor:
+        return self.points.x.square().sum(-1)
+
+
 def jittered_root(covariance: Tensor, prior: Tensor | None = None) -> Tensor:
     """The Cholesky factor of a covariance that may be singular, with the rounding of `prior`."""
     variances = (covariance if prior is None else prior).diagonal(dim1=-2, dim2=-1)
@@ -299,6 +360,10 @@ def row_covariance(row_features: Tensor) -> Tensor:
 def jitter(variances: Tensor) -> Tensor:
     """A variance too small to matter that outweighs the rounding of a kernel matrix."""
     return torch.finfo(variances.dtype).eps ** 0.5 * variances + _tiny(variances)
+
+
+def _normal(shape: tuple[int, ...], like: Tensor) -> Tensor:
+    return torch.randn(shape, dtype=like.dtype, device=like.device)
 
 
 def _tiny(like: Tensor) -> float:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from ..likelihoods import Categorical, Likelihood, Smooth
-from ..likelihoods.base import Expectation
-from ..likelihoods.quadrature import normal_grid, weighted_sum
-from ..parts import Tree
+from ...likelihoods import Categorical, Likelihood, Smooth
+from ...likelihoods.base import Expectation
+from ...likelihoods.quadrature import normal_grid, weighted_sum
+from ...parts import Tree
 from .natural_gradient import Factors
 
 

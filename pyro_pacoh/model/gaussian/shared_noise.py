@@ -11,9 +11,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ..tasks import Batch
+from ...tasks import Batch
 from .functions import Functions
-from .priors import GaussianPrior
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +26,6 @@ class SharedNoise:
     @classmethod
     def of(
         cls,
-        model: GaussianPrior,
         there: Functions,
         query: Batch,
         context: Batch,
@@ -35,12 +33,13 @@ class SharedNoise:
         precision: Tensor,
     ) -> Self:
         """At the `query`, given what was `observed` at the context and with what `precision`."""
+        assert there.remainder is not None
         assert there.row_features is not None
         prior = there.row_features @ there.row_features.mT
-        same = _same_rows(query, context) & model.data.facts["inputs_name_a_row"]
+        same = _same_rows(query, context) & there.remainder.inputs_name_a_row
         match = (same & (same.sum(-1, keepdim=True) == 1)).to(prior.dtype)
         weights = (match @ precision).sqrt()[..., None]
-        identity = torch.eye(prior.shape[-1], **model.data.like)
+        identity = torch.eye(prior.shape[-1], dtype=prior.dtype, device=prior.device)
         solved = torch.linalg.solve(identity + weights * weights.mT * prior, weights * prior)
         # A target that was measured there is predicted as a new measurement.
         is_open = weights == 0

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.batching import outside_vmap
-from ..natural_gradient import Factors, ascend
+from .natural_gradient import Factors, ascend
 
 # Maps the outputs' means (..., m, C) and covariances (..., m, C, C), and further tensors with the
 # same leading axes, to the expected log likelihood (...).

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..likelihoods.quadrature import sinh_grid
+from ...likelihoods.quadrature import sinh_grid
 from .functions import Functions
 from .natural_gradient import Factors, ascend
 from .targets import Targets

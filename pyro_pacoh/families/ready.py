@@ -1,0 +1,84 @@
+"""Models that come with the library, and that a subclass may change."""
+
+from abc import abstractmethod
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from ..errors import ModelError
+from ..model.base import Model
+from ..model.gaussian.program import GaussianProgram
+from ..model.gaussian.verification import is_close, small_batch, some_prior
+from ..model.hypotheses import Hypotheses
+from ..model.meta_model import MetaModel
+from ..runtime.tracing import Sites
+from ..tasks import Batch, Tasks
+
+
+class ReadyModel(Model):
+    """Its three functions define it, like any other model's.
+
+    They are written so that quick solvers apply, and `bind` holds those to the functions' density.
+    If a subclass has changed so much that they no longer do, it is run as a `MetaModel` is.
+    """
+
+    @abstractmethod
+    def statistics(self, tasks: Tasks) -> dict[str, Any]:
+        """Refuse tasks that do not suit the model, and return what it must remember of them."""
+
+    @property
+    def own_hypotheses(self) -> Hypotheses:
+        """A quicker equal of `Hypotheses`, if the family has one."""
+        return Hypotheses(self)
+
+    @property
+    def own_program(self) -> GaussianProgram | None:
+        """The reading that the family's code is written for."""
+        return None
+
+    def runs_as_written(self, phi: Sites, batch: Batch) -> bool:
+        """Whether `own_hypotheses` and `own_program` are true to the Pyro code, on this batch."""
+        quick, plain = self.own_hypotheses, Hypotheses(self)
+        (centre, spread), own = plain.typical(phi, batch), quick.typical(phi, batch)
+        if centre.shape != own[0].shape:
+            return False
+        z = (centre + spread * torch.randn_like(centre))[:, None]
+        scores = plain.score(phi, z, batch), quick.score(phi, z, batch)
+        pairs = zip((centre, spread, *scores[0]), (*own, *scores[1]), strict=True)
+        return all(is_close(*pair, self.data.dtype) for pair in pairs)
+
+    def inspect(self, tasks: Tasks) -> dict[str, Any]:
+        statistics = self.statistics(tasks)
+        model = self.attach(replace(self.data, facts=statistics))
+        try:
+            with torch.no_grad():
+                if model.runs_as_written(some_prior(model), small_batch(model, tasks)):
+                    return statistics
+        except Exception:  # a `MetaModel`'s checked run says what is wrong, if anything is
+            pass
+        return statistics | model._as_user_code.inspect(tasks)
+
+    @property
+    def hypotheses(self) -> Hypotheses:
+        return self._as_user_code.hypotheses if self.is_changed else self.own_hypotheses
+
+    @cached_property
+    def gaussian(self) -> GaussianProgram | None:
+        return self._as_user_code.gaussian if self.is_changed else self.own_program
+
+    @property
+    def is_changed(self) -> bool:
+        """Whether it is run as a user's code."""
+        return self.data.capabilities.evidence is not None
+
+    @cached_property
+    def _as_user_code(self) -> MetaModel:
+        model = MetaModel(self.hyper_prior, self.prior, self.likelihood).attach(self.data)
+        for name in model.parameters:
+            raise ModelError(
+                f"{type(self).__name__} uses pyro.param({name!r}), which only a MetaModel learns. "
+                "Draw it with pyro.sample in hyper_prior, and return it with the other sites."
+            )
+        return model
