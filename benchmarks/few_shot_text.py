@@ -128,7 +128,7 @@ def text(name, layers, contexts, method, seed, way, study):
     if way == "mode":
         adaptation = pacoh.HeadMode(MODE_POWER)
     elif method == "BMAML":
-        adaptation = replace(posterior.adaptation(None), descent=adaptation)
+        adaptation = replace(posterior.leading_fit.adaptation(None), descent=adaptation)
 
     def classify(given, query):
         xs, ys = zip(*given, strict=True)

@@ -75,7 +75,11 @@ def main():
             **test, ways=WAYS, shots=shots, queries=QUERIES, count=arguments.episodes
         )
         full = () if arguments.mode_only else (pacoh.LastLayer(),)
-        for method in (posterior.adaptation(None), *map(pacoh.HeadMode, arguments.powers), *full):
+        for method in (
+            posterior.leading_fit.adaptation(None),
+            *map(pacoh.HeadMode, arguments.powers),
+            *full,
+        ):
             scores = posterior.evaluate(episodes, method=method)
             print(
                 f"{shots} shots, {method}: accuracy {scores.accuracy:.3f} ± "

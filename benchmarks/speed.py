@@ -47,7 +47,7 @@ def step_times(posterior, targets, rounds=7, steps=10):
 def library_target(posterior):
     chain = posterior.chains[0]
     with isolated(0):
-        return target_of(posterior, chain.method, (chain.centre, chain.spread))
+        return target_of(posterior.leading_fit, chain.method, (chain.centre, chain.spread))
 
 
 def steps():

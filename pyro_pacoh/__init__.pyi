@@ -6,9 +6,9 @@ from . import plots as plots
 from .api.entry import fit as fit
 from .api.entry import load as load
 from .api.hyper import HyperPosterior as HyperPosterior
+from .api.hyper import StackedPosterior as StackedPosterior
 from .api.inferred import Approximation as Approximation
 from .api.inferred import infer as infer
-from .api.stacked import StackedPosterior as StackedPosterior
 from .auto.learner import Auto as Auto
 from .baselines.fpacoh import FPACOH as FPACOH
 from .diagnostics.checks.findings import Diagnosis as Diagnosis
@@ -64,7 +64,7 @@ from .objectives.point_mass import ImplicitMAML as ImplicitMAML
 from .objectives.point_mass import Pretraining as Pretraining
 from .objectives.point_mass import Reptile as Reptile
 from .objectives.subsets import Subsets as Subsets
-from .posterior.evidence import TaskEvidence as TaskEvidence
+from .posterior.fit import TaskEvidence as TaskEvidence
 from .posterior.prediction import Prediction as Prediction
 from .posterior.scores import Scores as Scores
 from .posterior.task import TaskPosterior as TaskPosterior

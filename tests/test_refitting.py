@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import pyro_pacoh as pacoh
-from pyro_pacoh.posterior.fingerprints import seen_before
+from pyro_pacoh.posterior.overlaps import seen_before
 from tests import conjugate
 from tests.diagnostics import support
 
@@ -55,7 +55,7 @@ def test_other_units_are_learned_anew_and_the_earlier_tasks_stay_known():
     refitted = pacoh.fit(pacoh.Linear(), old, steps=100, **QUIET).refit(new, **QUIET)
     assert refitted.steps == 200 / 2
     assert refitted.effects()["mean"]["when"] == pytest.approx(200, rel=0.1)
-    assert seen_before(refitted.records, old).all()
+    assert seen_before(refitted.training.seen, old).all()
 
 
 def test_other_columns_and_other_methods_are_refused():

@@ -13,8 +13,7 @@ from ..model.objectives import Objective
 from ..posterior import storage
 from ..posterior.guards import warn_of_outliers
 from ..tasks import Episodes, Scaling, Tasks
-from .hyper import HyperPosterior
-from .stacked import public
+from .hyper import HyperPosterior, public
 
 
 def fit(

@@ -2,84 +2,229 @@
 
 import os
 from concurrent.futures import Executor
-from dataclasses import dataclass, fields
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 import pandas as pd
+import torch
+from torch import Tensor
 
-from ..errors import InputError
+from ..errors import InputError, PacohError
 from ..fitting import refit, resume
+from ..inference.approximation import Approximation
+from ..inference.method import Method, Schedule
+from ..model.base import Model
+from ..model.objectives import Objective
+from ..model.temperatures import Temperatures
 from ..posterior import storage
 from ..posterior.archive import check_folder
-from ..posterior.calibration import Calibration
-from ..posterior.fit import Fit
-from ..posterior.guards import is_finished
-from ..posterior.state import FitState
-from ..posterior.summary import units_note
-from ..runtime.isolation import chosen_seed
+from ..posterior.fit import draw_from
+from ..posterior.posterior import Posterior
+from ..posterior.summary import by_member, summarise, units_note
+from ..runtime.isolation import chosen_seed, isolated
+from ..runtime.tracing import PyroModel, Sites
 from ..tasks import Episodes, Tasks
-from .explained import Explained
 
 if TYPE_CHECKING:
     from ..bounds import Bound, Certificate
     from ..diagnostics.checks.findings import Diagnosis
     from ..diagnostics.loo import LeaveOneOut
 
+_MOST_FEATURES_TO_SAVE, _MOST_ROWS_TO_SAVE = 64, 50_000
+
 
 @dataclass(frozen=True, eq=False, repr=False)
-class HyperPosterior(Fit, Explained):
+class HyperPosterior(Posterior):
     """A distribution over priors, learned from past tasks. Made by `fit` or `load`.
 
-    It never changes: adapting and resuming return new objects.
+    It is a weighted mixture of `members`, of which a single model has one. It never changes:
+    adapting and resuming return new objects.
 
     Attributes:
-        model: the model, bound to the data's columns and scaling.
-        objective: the objective, with the settings that the fit filled in.
-        seed: the seed that repeats the fit.
-        priors: the K priors that predictions mix, as unconstrained vectors, (K, D). See `phis`.
-        tasks: the training tasks. They are not saved, so a loaded posterior has None.
+        calibration: what `calibrate` guarantees and assumes; None for the model's own intervals.
         interrupted: whether Ctrl-C ended the run that returned this object.
+        stretch: the factor by which held-out forecasts corrected the members' spread.
     """
 
     # The methods import what they need, so that a prediction does not wait for ArviZ and SciPy.
 
-    @classmethod
-    def of(cls, fit: FitState) -> Self:
-        """The public face of `fit`."""
-        return cls(**{field.name: getattr(fit, field.name) for field in fields(Fit)})
+    @property
+    def members(self) -> "dict[str, HyperPosterior]":
+        """Each member by name, as the posterior of a single model."""
+        if self.stacking is None:
+            return {self.leading_name: self}
+        if "_members" not in vars(self):
+            training = replace(self.training.forgetting("calibrate"), is_tuned=True)
+            vars(self)["_members"] = {
+                name: HyperPosterior.of(fit, training=training) for name, fit in self.fits.items()
+            }
+        return dict(vars(self)["_members"])
+
+    @property
+    def weights(self) -> pd.Series:
+        """Each member's share in a prediction."""
+        return pd.Series(self.shares, pd.Index(self.fits, name="member"), name="weight", copy=True)
 
     @property
     def leading(self) -> "HyperPosterior":
-        """This posterior itself, which has only one model."""
-        return self
+        """The heaviest member among those that PACOH trained."""
+        return self.members[self.leading_name]
+
+    @property
+    def decisions(self) -> tuple[str, ...]:
+        """What `Auto` read from the table, and which members it left out, in sentences."""
+        return self.stacking.decisions if self.stacking else ()
+
+    # The settings and the state of one model, which in a mixture is the leading member.
+
+    @property
+    def model(self) -> Model:
+        """The model, bound to the data's columns and scaling."""
+        return self.leading_fit.model
+
+    @property
+    def objective(self) -> Objective:
+        """The objective, with the settings that the fit filled in."""
+        return self.leading_fit.objective
+
+    @property
+    def method(self) -> Method:
+        """The method that made the fit."""
+        return self.leading_fit.method
+
+    @property
+    def temperatures(self) -> Temperatures:
+        """λ and β."""
+        return self.leading_fit.temperatures
+
+    @property
+    def power(self) -> float:
+        """The power to which a new task's likelihood is raised."""
+        return self.leading_fit.power
+
+    @property
+    def schedule(self) -> Schedule:
+        """The steps and the learning rate."""
+        return self.leading_fit.schedule
+
+    @property
+    def steps(self) -> int:
+        """How many steps of the schedule were taken."""
+        return self.leading_fit.steps
+
+    @property
+    def seed(self) -> int:
+        """The seed that repeats the fit."""
+        return self.leading_fit.seed
+
+    @property
+    def chains(self) -> tuple[Approximation, ...]:
+        """The state of each independent run."""
+        return self.leading_fit.chains
+
+    @property
+    def priors(self) -> Tensor:
+        """The K priors that predictions mix, as unconstrained vectors, (K, D). See `phis`."""
+        return self.leading_fit.priors
+
+    @property
+    def phis(self) -> Sites:
+        """The priors that predictions mix: each site's K values, along a first axis."""
+        return self.leading_fit.phis
+
+    @property
+    def guide(self) -> PyroModel:
+        """The fit as a Pyro guide for `model.meta` and `model.generative`."""
+        return self.leading_fit.guide
+
+    # What was learned.
+
+    @property
+    def history(self) -> pd.DataFrame:
+        """One row for each chain and step: the objective, and whatever else was recorded.
+
+        A mixture has those of all members, and a column `member`.
+        """
+        if self.stacking is None:
+            return self.leading_fit.history
+        tables = (fit.history.assign(member=name) for name, fit in self.fits.items())
+        return pd.concat(tables, ignore_index=True)
 
     def summary(self, level: float = 0.9) -> pd.DataFrame:
         """The mean, standard deviation and central interval of the readable hyper-parameters.
 
-        They are in the model's units, and their spread is the method's. See also `effects`.
+        They are in the model's units, and their spread is the method's. A mixture has each
+        member's under its name, as "mixed.noise". See also `effects`.
         """
         from ..diagnostics.spread import spread_caveat
 
-        table = super().summary(level)
-        notes = [
-            units_note(self.model, " For the data's units use effects()."),
-            spread_caveat(self),
-        ]
-        if self.leading is not self:
-            notes.append("They describe only the mixture's leading member.")
-        table.attrs["notes"] += filter(None, notes)
-        return table
+        tables = {}
+        for name, fit in self.fits.items():
+            with isolated(0), torch.no_grad():
+                readable = fit.readable(draw_from(fit.chains, 1000))
+            table = summarise({site: each.cpu().numpy() for site, each in readable.items()}, level)
+            units = units_note(fit.model, " For the data's units use effects().")
+            table.attrs["notes"] += filter(None, [units, spread_caveat(fit)])
+            tables[self.prefix(name)] = table
+        return by_member(tables)
+
+    def effects(
+        self, level: float = 0.9, *, tasks: Tasks | None = None, average: bool = False
+    ) -> pd.DataFrame:
+        """Named effects and variance components in the data's units: mean, stddev, lower, upper.
+
+        `Linear` gives what a mixed model's summary does: the coefficients, their spreads and
+        correlations between tasks, and the noise. Any other model gives each input's and
+        covariate's average effect, and the shares of variance between groups, within them and in
+        noise.
+
+        Args:
+            level: the probability that an interval holds.
+            tasks: the training tasks, for a loaded prior that was saved without its effects.
+            average: give the average effects and shares for `Linear` too.
+
+        >>> import pyro_pacoh as pacoh
+        >>> tasks = pacoh.datasets.Sinusoid().tasks()
+        >>> posterior = pacoh.fit(pacoh.Linear(), tasks, steps=50, seed=0, progress=False)
+        >>> list(posterior.effects().index)
+        ['intercept', 'x', 'sd(intercept)', 'sd(x)', 'corr(intercept, x)', 'noise']
+        """
+        from ..effects.source import explain
+
+        return explain(self, tasks, average).table(level)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the prior to a file that `load` opens. An earlier file is replaced only whole.
 
-        A finished fit takes its `effects` along, unless it adapts to a task by optimisation, or
-        is a `MetaModel` whose points depend on one another.
+        The file holds nothing for each row or task. A finished fit takes its `effects` along,
+        unless it adapts to a task by optimisation, or is a `MetaModel` whose points depend on one
+        another.
         """
         check_folder(Path(path))
-        is_quick = not self.adaptation(None).runs_a_method
-        storage.save(self._with_effects() if is_quick and is_finished(self) else self, path)
+        storage.save(replace(self, saved_effects=self._cheap_effects()), path)
+
+    def _cheap_effects(self) -> dict[str, np.ndarray]:
+        from ..effects.coefficients import has_coefficients
+        from ..effects.source import AVERAGES, COEFFICIENTS, explain
+
+        schema, effects = self.schema, dict(self.saved_effects)
+        if schema.image_shape or schema.x_shape[0] + schema.n_covariates > _MOST_FEATURES_TO_SAVE:
+            return effects
+        if not self.is_finished or any(
+            fit.adaptation(None).runs_a_method or fit.model.data.capabilities.predicts_after_context
+            for fit in map(self.fits.__getitem__, self.used)
+        ):
+            return effects
+        is_small = self.tasks is None or len(self.tasks.x) <= _MOST_ROWS_TO_SAVE
+        is_at_hand = has_coefficients(self) and (is_small or COEFFICIENTS in vars(self))
+        for name in (AVERAGES, COEFFICIENTS)[: 1 + is_at_hand]:
+            # Whatever keeps a model from being explained must not keep it from being saved.
+            with suppress(PacohError, RuntimeError, ValueError):
+                effects[name] = explain(self, average=name == AVERAGES).to_array()
+        return effects
 
     # Guarantees.
 
@@ -91,7 +236,8 @@ class HyperPosterior(Fit, Explained):
         remain the model's. `calibration` says what is guaranteed; it is saved with the prior.
 
         Args:
-            context_size, by, cluster, method, assume_fresh, seed, progress: as in `certify`.
+            context_size, by, cluster, method, seed, progress: as in `certify`.
+            training, assume_fresh: likewise; a loaded prior needs one of them.
             draws: random splits of each task, which make the widths a little steadier.
 
         >>> import pyro_pacoh as pacoh
@@ -108,11 +254,6 @@ class HyperPosterior(Fit, Explained):
                 "One calibration serves every level. Give level= when you predict, not here."
             )
         return calibrate(self, tasks, **options)
-
-    @property
-    def calibration(self) -> Calibration | None:
-        """What `calibrate` guarantees and assumes; None for the model's own intervals."""
-        return Calibration.read(self.records)
 
     def certify(
         self, tasks: Tasks | Episodes | pd.DataFrame | None = None, **options: Any
@@ -134,9 +275,10 @@ class HyperPosterior(Fit, Explained):
             inequality: for fresh tasks, "betting", which gains where tasks differ little, or "kl".
                 By default betting, unless each task has only one true-or-false outcome.
             delta: the chance that the certificate is false; 0.05 by default.
-            on: "training" to give a loaded prior its training tasks again.
+            on: "training" if `tasks` are the training tasks, as a loaded prior needs them.
             draws: passes over the tasks, each with its own random split and, on the training
                 tasks, its own prior. By default 1 on fresh tasks, and 8 on the training tasks.
+            training: for a loaded prior, the training tasks against which fresh ones are checked.
             assume_fresh: skip the check that the fit has not seen the tasks.
             seed: for the splits and draws. Choose it beforehand, as trying several costs δ.
             progress: show a bar.
@@ -180,9 +322,8 @@ class HyperPosterior(Fit, Explained):
         own latents along the dimension "task"; by default it does unless that would be slow.
         """
         from ..diagnostics.arviz_data import to_arviz
-        from ..diagnostics.known_tasks import with_tasks
 
-        return to_arviz(with_tasks(self, tasks), draws, seed, latents)
+        return to_arviz(self.with_tasks(tasks), draws, seed, latents)
 
     def diagnose(
         self,
@@ -200,9 +341,8 @@ class HyperPosterior(Fit, Explained):
         """
         from ..diagnostics.checks.diagnosis import diagnose
         from ..diagnostics.checks.examination import Examination
-        from ..diagnostics.known_tasks import with_tasks
 
-        exam = Examination(with_tasks(self, tasks), held_out, refit, chosen_seed(seed))
+        exam = Examination(self.with_tasks(tasks), held_out, refit, chosen_seed(seed))
         return diagnose(exam, progress)
 
     def loo(
@@ -210,12 +350,12 @@ class HyperPosterior(Fit, Explained):
     ) -> "LeaveOneOut":
         """Leave one task out without refitting: elpd_i = ln( E Z_i^(1 − w_i) / E Z_i^(−w_i) ).
 
-        Unlike `arviz.loo` it allows for the task's weight w_i, and corrects a guide's draws.
+        Unlike `arviz.loo` it allows for the task's weight w_i, and corrects a guide's draws. A
+        mixture mixes its members' estimates, and refits those that have too few draws in 3 folds.
         """
-        from ..diagnostics.known_tasks import with_tasks
         from ..diagnostics.loo import loo
 
-        return loo(with_tasks(self, tasks), draws, seed)
+        return loo(self.with_tasks(tasks), draws, seed)
 
     def with_reference(
         self,
@@ -232,14 +372,16 @@ class HyperPosterior(Fit, Explained):
         They come from `held_out` tasks, or else from the training tasks by refitting in `folds`.
         `by` says how new contexts arise, as in `Tasks.split_points`.
         """
-        from ..diagnostics.shift import with_reference
+        from ..diagnostics.shift import reference_of
 
-        return self.of(with_reference(self, held_out, by, folds, seed, executor, progress))
+        return replace(
+            self, reference=reference_of(self, held_out, by, folds, seed, executor, progress)
+        )
 
     @property
     def has_reference(self) -> bool:
         """Whether `check_shift` can be used."""
-        return "shift_scores" in self.records
+        return self.reference is not None
 
     def check_shift(
         self, contexts: Tasks | Episodes, *, level: float = 0.05, seed: int | None = 0
@@ -259,13 +401,23 @@ class HyperPosterior(Fit, Explained):
         The options are those of `fit` that steer a run: `progress`, `stop_after`, `validation`,
         `patience`, `checkpoint`, `executor` and `distributed`. All else stays as the fit began.
         """
-        return self.of(resume(self, tasks, options))
+        return public(resume(self, tasks, options))
 
     def refit(self, tasks: Tasks, **options: Any) -> "HyperPosterior":
         """Fit the same model to other tasks, starting from this fit, in a fraction of the steps.
 
         The result rests on `tasks` alone, so give the earlier tasks too if they still count. Their
         units, dates and levels may differ from those before. The options are those of `fit`, but
-        for the model, the method and the scaling.
+        for the model, the method and the scaling. `Auto` reads the table anew, and starts afresh.
         """
-        return self.of(refit(self, tasks, options))
+        return public(refit(self, tasks, options))
+
+
+class StackedPosterior(HyperPosterior):
+    """The mixture that fitting `Auto` makes. Print it for its decisions and weights."""
+
+
+def public(posterior: Posterior) -> HyperPosterior:
+    """The posterior with all that can be asked of it."""
+    kind = StackedPosterior if posterior.stacking else HyperPosterior
+    return kind(**{field.name: getattr(posterior, field.name) for field in fields(Posterior)})

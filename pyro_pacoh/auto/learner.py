@@ -12,15 +12,15 @@ import numpy as np
 
 from ..errors import InputError, ModelError
 from ..fitting.chains import Options
-from ..fitting.start import Choices, Learner, digest
+from ..fitting.start import Choices, Learner
 from ..inference.laplace import Laplace
 from ..inference.method import Schedule
 from ..inference.names import method_named
 from ..model.base import Model, check_training_tasks
 from ..objectives.forecast import Forecast
-from ..posterior.fingerprints import remember
-from ..posterior.guards import extents
-from ..posterior.stack import CUT_SHORT, Stack
+from ..posterior.posterior import Posterior, Stacking
+from ..posterior.support import Support
+from ..posterior.training import Training
 from ..runtime.isolation import chosen_seed
 from ..settings import check_choice, check_count, check_dtype, check_positive
 from ..tasks import Tasks
@@ -121,7 +121,7 @@ class Auto(Learner):
     def with_own_models(self, models: Mapping[str, Model]) -> "Auto":
         return replace(self, extra=models or None, members=self.members or MEMBERS * (not models))
 
-    def fit(self, tasks: Tasks, choices: Choices, options: Options) -> Stack:
+    def fit(self, tasks: Tasks, choices: Choices, options: Options) -> Posterior:
         deadline = time.time() + (self.seconds or math.inf)
         check_training_tasks(tasks)
         if choices.context_size is not None:
@@ -155,21 +155,18 @@ class Auto(Learner):
         if len(tasks) == 1:
             weights, stretch = np.full(len(members), 1 / len(members)), 1.0
             notes.append("One task cannot be held out, so the members count equally.")
-        stack = Stack.of_members(
-            {member.name: member.fit for member in members},
-            mixture=np.stack([weights, average_scores(scores, trial)]),
-            stretch=stretch,
-            limits=target.limits,
-            decisions=(*reading.decisions, _use_in_words(size, cuts), *notes),
-            learner=self,
-            choices=_given(replace(choices, seed=None)),
+        lower, upper, least = target.limits
+        decisions = (*reading.decisions, _use_in_words(size, cuts), *notes)
+        given = _given(replace(choices, seed=None))
+        return Posterior(
+            {member.name: replace(member.fit, tasks=tasks) for member in members},
+            weights,
+            Training.of(tasks),
+            Support(lower, upper, least=least),
+            stretch,
+            Stacking(self, given, decisions, average_scores(scores, trial), not is_cut),
+            interrupted=is_cut,
         )
-        # The leading member may have seen only some of the tasks.
-        records = {**stack.records, **extents(tasks), "digest": digest(tasks)}
-        records |= {CUT_SHORT: np.ones(1, bool)} if is_cut else {}
-        temperatures = replace(stack.temperatures, tasks=len(tasks))
-        stack = replace(stack, tasks=tasks, records=records, temperatures=temperatures)
-        return remember(replace(stack, interrupted=is_cut), tasks)
 
     def _plans(self, tasks: Tasks, reading: Reading, forecast: Forecast | None) -> dict[str, Plan]:
         """The members in the order of their cost, so that a time budget cuts the dearest."""

@@ -10,7 +10,7 @@ from dataclasses import replace
 from ..errors import FitError, PacohError, PacohWarning, warn
 from ..fitting.chains import Options
 from ..model.base import Model
-from ..posterior.blend import outcomes
+from ..posterior.posterior import Posterior
 from ..runtime.jobs import finished
 from ..runtime.workers import is_worker
 from ..tasks import Tasks
@@ -87,7 +87,7 @@ def mixable(
     """The members that predict the same kind of thing as Auto's own, and a note on each other."""
     context, query = (part[:1] for part in trial.episodes)
     kinds = {
-        name: outcomes(fit.condition(context, None, False, 0).predict(query))
+        name: Posterior.of(fit).condition(context).predict(query).outcomes
         for name, fit, _ in members
     }
     wanted = kinds[min(kinds, key=extra.__contains__)]

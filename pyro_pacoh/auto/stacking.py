@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import logsumexp
 
 from ..posterior.fit import Fit
+from ..posterior.posterior import Posterior
 from ..posterior.scores import log_densities
 from ..tasks import Episodes, Tasks
 from ..tasks.splitting import generator, ragged_arange
@@ -67,7 +68,7 @@ def trial_of(tasks: Tasks, context_size: float | None, cuts: Sequence[str], seed
 
 def scored(fit: Fit, context: Tasks, query: Tasks) -> np.ndarray:
     """For each query point, its log density at each of `STRETCHES`, and last the mean's error."""
-    adapted = fit.condition(context, None, False, 0)
+    adapted = Posterior.of(fit).condition(context)
     predictions = [adapted.widened(stretch).predict(query) for stretch in STRETCHES]
     errors = np.zeros(len(query.y))
     if (plain := predictions[_UNSTRETCHED]).kind != "classes" and not query.schema.y_shape:

@@ -1,7 +1,6 @@
 """PAC-Bayesian bounds and certificates: as plain functions, and for a fitted posterior."""
 
 from ..posterior.calibration import Calibration
-from ..posterior.fingerprints import without_fingerprints
 from .betting import betting_bound
 from .certificate import Certificate
 from .fitted import adapted_bound, size_gap
@@ -51,6 +50,5 @@ __all__ = [
     "size_gap",
     "subset_bound",
     "training_tasks_bound",
-    "without_fingerprints",
     "zero_one",
 ]

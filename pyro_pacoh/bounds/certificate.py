@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ..errors import InputError
+from ..model.adaptation import AdaptationLike
+from ..posterior.posterior import Posterior
 from ..posterior.prediction import Prediction
 from ..posterior.scores import task_means
 from ..runtime.isolation import child_seed, chosen_seed
@@ -16,6 +18,7 @@ from ..tasks import Episodes, Tasks
 from ..tasks.pairing import paired
 from .betting import betting_bound
 from .conditions import draw_priors, training_tasks
+from .held_out import HeldOutEpisodes
 from .kl import fresh_tasks_bound, training_tasks_bound
 from .losses import (
     Loss,
@@ -26,12 +29,7 @@ from .losses import (
     point_losses,
     zero_one,
 )
-from .rehearsal import Rehearsal
 from .result import Bound, check_delta, wrapped
-
-if TYPE_CHECKING:
-    from ..model.adaptation import AdaptationLike
-    from ..posterior.fit import Fit
 
 _DRAWS_ON_TRAINING_TASKS = 8
 _INEQUALITIES = {"betting": betting_bound, "kl": fresh_tasks_bound}
@@ -49,7 +47,7 @@ class Certificate(Bound):
     """
 
     claim: str
-    predictors: tuple["Fit", ...]
+    predictors: tuple[Posterior, ...]
 
     @property
     def risk(self) -> float:
@@ -67,7 +65,7 @@ class Certificate(Bound):
 
 
 def certify(
-    posterior: "Fit",
+    posterior: Posterior,
     tasks: Tasks | Episodes | pd.DataFrame | None = None,
     *,
     loss: Loss | LossFunction | None = None,
@@ -78,13 +76,15 @@ def certify(
     inequality: str | None = None,
     on: str | None = None,
     draws: int | None = None,
-    method: "AdaptationLike" = None,
+    method: AdaptationLike = None,
+    training: Tasks | pd.DataFrame | None = None,
     assume_fresh: bool = False,
     seed: int | None = 0,
     progress: bool = False,
 ) -> Certificate:
     """See `HyperPosterior.certify`."""
     loss, seed = as_loss(_usual_loss(posterior) if loss is None else loss), chosen_seed(seed)
+    posterior = posterior.with_tasks(training, in_any_order=True)
     check_delta(delta)
     on = ("training" if tasks is None else "fresh") if on is None else on
     check_choice("on", on, ("fresh", "training"))
@@ -101,18 +101,19 @@ def certify(
     if on == "training":
         _check_on_training(posterior, tasks, inequality)
         tasks = posterior.tasks if tasks is None else tasks
-        priors = draw_priors(posterior, _DRAWS_ON_TRAINING_TASKS if draws is None else draws, seed)
-        predictors = passes = tuple(replace(posterior, priors=z[None]) for z in priors.z)
+        count = _DRAWS_ON_TRAINING_TASKS if draws is None else draws
+        priors = draw_priors(posterior.leading_fit, count, seed)
+        predictors = passes = tuple(posterior.with_fits(priors=z[None]) for z in priors.z)
     else:
         check_count("draws", 1 if draws is None else draws)
         predictors, passes = (posterior,), (posterior,) * (draws or 1)
     is_checked = on == "fresh" and not assume_fresh
-    rehearsal = Rehearsal.of(posterior, tasks, check_unseen=is_checked, **use)
+    held_out = HeldOutEpisodes.of(posterior, tasks, check_unseen=is_checked, **use)
 
-    risks, is_event = np.full((len(passes), len(rehearsal.tasks)), np.nan), True
+    risks, is_event = np.full((len(passes), len(held_out.tasks)), np.nan), True
     for k, predictor in enumerate(passes):
-        episodes, found = rehearsal.episodes(child_seed(seed, k)), []
-        for prediction, query in rehearsal.predictions(predictor, episodes, seed, progress):
+        episodes, found = held_out.episodes(child_seed(seed, k)), []
+        for prediction, query in held_out.predictions(predictor, episodes, seed, progress):
             values = point_losses(loss, prediction, query)
             is_event &= values.dtype == bool
             found.append(task_means(values, query))
@@ -120,8 +121,8 @@ def certify(
 
     kept = ~np.isnan(risks).all(0)
     if on == "training":
-        kept[kept] = rehearsal.clusters[kept].apart()
-    clusters = rehearsal.clusters[kept]
+        kept[kept] = held_out.clusters[kept].apart()
+    clusters = held_out.clusters[kept]
     means = clusters.means(np.nanmean(risks[:, kept], 0))
     if on == "training":
         result = training_tasks_bound(means, priors.kl, delta=delta)
@@ -136,14 +137,14 @@ def certify(
         result.title,
         result.terms,
         result.settings,
-        (*result.assumptions, *rehearsal.notes(episodes), *notes),
+        (*result.assumptions, *held_out.notes(episodes), *notes),
         min(result.trivial, guessing_loss(loss, prediction, query)),
-        claim=f"on {rehearsal.new_task(episodes)}, {_promise(loss, is_event, result.bound)}",
+        claim=f"on {held_out.new_task(episodes)}, {_promise(loss, is_event, result.bound)}",
         predictors=predictors,
     )
 
 
-def _check_on_training(posterior: "Fit", tasks: Any, inequality: str | None) -> None:
+def _check_on_training(posterior: Posterior, tasks: Any, inequality: str | None) -> None:
     if inequality == "betting":
         raise InputError("Betting needs fresh tasks. Pass some, or leave out inequality.")
     if isinstance(tasks, Episodes):
@@ -151,9 +152,9 @@ def _check_on_training(posterior: "Fit", tasks: Any, inequality: str | None) -> 
     training_tasks(posterior, tasks)
 
 
-def _usual_loss(posterior: "Fit") -> Loss:
+def _usual_loss(posterior: Posterior) -> Loss:
     """The one ready loss that needs no figure in the data's units."""
-    if posterior.model.data.schema.classes:
+    if posterior.schema.classes:
         return zero_one()
 
     def misses(prediction: Prediction, y: np.ndarray) -> Any:

@@ -1,6 +1,6 @@
 """Which of some tasks are independent of one another."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -9,16 +9,13 @@ import pandas as pd
 from scipy import sparse
 
 from ..errors import InputError, warn
-from ..posterior.fingerprints import key_places, keyed_before, named_before
+from ..posterior.overlaps import Seen, classes_of, joined, overlapping, sliding
 from ..tasks import Episodes, Tasks
 from ..tasks.columns import spans
 from ..tasks.filling import unfilled
 from ..tasks.levels import UNKNOWN, keys, labels_of, task_levels
 from ..tasks.missing import is_missing
-from ..tasks.names import column, counted, has, listing, matches, show
-from .overlaps import classes_of, joined, overlapping, sliding
-
-Records = Mapping[str, np.ndarray]
+from ..tasks.names import column, counted, has, key, listing, matches, show
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,29 +82,29 @@ class _Levels(NamedTuple):
 
 
 def clusters_of(
-    tasks: Tasks, cluster: Any = None, source: Any = None, records: Records | None = None
+    tasks: Tasks, cluster: Any = None, source: Any = None, earlier: Sequence[Seen] = ()
 ) -> Clusters:
     """The clusters that `cluster` names or the tasks record, joined where their data overlap.
 
     `tasks` have the encoding of a fit, and `source` is the form in which they came, which may hold
-    more columns. The fit's `records` tell which levels it has seen.
+    more columns. The fit's `earlier` tasks tell which levels it has seen.
     """
-    found, records = Clusters(np.arange(len(tasks))), records or {}
-    columns = _describing(tasks, records)
+    found = Clusters(np.arange(len(tasks)))
+    columns = _describing(tasks, earlier)
     if cluster is None:
         found = _recorded(tasks, columns) or found
     elif cluster is not False:
-        found = _of_levels(_named(tasks, cluster, source, records))
+        found = _of_levels(_named(tasks, cluster, source, earlier))
     elif classes_of(tasks) is not None:
         note = "Later tasks are drawn from the same examples. This says nothing of new classes."
         return replace(found, origin=" from this same pool of examples", notes=(note,))
     return _with_classes(_with_overlaps(_with_shared(found, columns), tasks), tasks)
 
 
-def _describing(tasks: Tasks, records: Records) -> list[_Levels]:
+def _describing(tasks: Tasks, earlier: Sequence[Seen]) -> list[_Levels]:
     """The pooled columns that describe whole tasks, and the parts of their key that recur."""
-    pooled = [_from_column(tasks, c.name) for c in tasks.schema.pooled if c.per_task]
-    keyed = [_from_key(tasks, place, records) for place in key_places(tasks)]
+    pooled = [_from_column(tasks, c.name, earlier) for c in tasks.schema.pooled if c.per_task]
+    keyed = [_from_key(tasks, place, earlier) for place in _key_places(tasks)]
     return pooled + [each for each in keyed if each.codes.max() < len(tasks) - 1]
 
 
@@ -137,7 +134,7 @@ def _with_shared(found: Clusters, columns: list[_Levels]) -> Clusters:
     return replace(found, origin=origin, notes=(*found.notes, note))
 
 
-def _named(tasks: Tasks, cluster: Any, source: Any, records: Records) -> _Levels:
+def _named(tasks: Tasks, cluster: Any, source: Any, earlier: Sequence[Seen]) -> _Levels:
     schema, is_table = tasks.schema, isinstance(source, pd.DataFrame)
     source = source.query if isinstance(source, Episodes) else source
 
@@ -148,11 +145,11 @@ def _named(tasks: Tasks, cluster: Any, source: Any, records: Records) -> _Levels
         if is_table and isinstance(cluster, pd.Series) and cluster.index.equals(source.index):
             return _Levels(None, of_rows(cluster))
         values = _one_each(tasks, cluster)
-        return _Levels(None, values, _mapped_before(tasks, cluster, values, records))
+        return _Levels(None, values, _mapped_before(tasks, cluster, values, earlier))
     if _describes(cluster, tasks):
-        return _from_column(tasks, cluster)
-    if key_places(tasks) and (places := matches(cluster, schema.key_columns)):
-        return _from_key(tasks, places[0], records)
+        return _from_column(tasks, cluster, earlier)
+    if _key_places(tasks) and (places := matches(cluster, schema.key_columns)):
+        return _from_key(tasks, places[0], earlier)
     if not schema.key_columns and matches(cluster, schema.task_columns):
         return _Levels(cluster, tasks.labels)
     if is_table and has(source, cluster):
@@ -192,19 +189,41 @@ def _clusters(labels: np.ndarray, origin: str, unseen: bool = True) -> Clusters:
     return Clusters(codes, None, f" from {origin}", (note,))
 
 
-def _from_key(tasks: Tasks, place: int, records: Records) -> _Levels:
+def _from_key(tasks: Tasks, place: int, earlier: Sequence[Seen]) -> _Levels:
     values = np.array([label[place] for label in tasks.labels], object)
-    return _Levels(tasks.schema.key_columns[place], values, keyed_before(records, tasks, place))
+    known = [
+        label[place] for each in _at_hand(earlier) if _key_places(each) for label in each.labels
+    ]
+    seen = keys(values).isin(keys(np.array(known, object))) if known else None
+    return _Levels(tasks.schema.key_columns[place], values, seen)
+
+
+def _key_places(tasks: Tasks) -> range:
+    """The places in a key of several columns; none if the labels are not such keys."""
+    width = len(tasks.schema.key_columns)
+    are_keys = all(isinstance(label, tuple) and len(label) == width for label in tasks.labels)
+    return range(width * are_keys)
+
+
+def named_before(earlier: Sequence[Seen], labels: Iterable[Any]) -> np.ndarray:
+    """A mask over `labels`, true where a table gave one to an earlier task."""
+    tables = [each for each in _at_hand(earlier) if each.schema.task_column]
+    known = {key(label) for each in tables for label in each.labels}
+    return np.array([key(label) in known for label in labels], bool)
+
+
+def _at_hand(earlier: Sequence[Seen]) -> list[Tasks]:
+    return [each.tasks for each in earlier if each.tasks is not None]
 
 
 def _mapped_before(
-    tasks: Tasks, given: Any, values: np.ndarray, records: Records
+    tasks: Tasks, given: Any, values: np.ndarray, earlier: Sequence[Seen]
 ) -> np.ndarray | None:
     """A mapping that also covers the training tasks tells which clusters those came from."""
     if not _is_mapping(given):
         return None
     labels, clusters = (pd.Series(part, dtype=object) for part in zip(*given.items(), strict=True))
-    is_old = named_before(records, labels) & ~keys(labels.to_numpy()).isin(keys(tasks.labels))
+    is_old = named_before(earlier, labels) & ~keys(labels.to_numpy()).isin(keys(tasks.labels))
     return keys(values).isin(keys(clusters[is_old].to_numpy()))
 
 
@@ -213,13 +232,16 @@ def _is_mapping(given: Any) -> bool:
     return isinstance(given, Mapping | pd.Series) and not is_in_order
 
 
-def _from_column(tasks: Tasks, name: str) -> _Levels:
+def _from_column(tasks: Tasks, name: str, earlier: Sequence[Seen] = ()) -> _Levels:
     """The levels of a pooled column or a covariate."""
     schema = tasks.schema
     for i in matches(name, [c.name for c in schema.pooled]):
         levels = task_levels(tasks.extras["levels"].numpy(), tasks.owners, len(tasks))[:, i]
         if schema.pooled[i].per_task or not (levels == UNKNOWN).any():
-            return _Levels(name, levels, (levels >= 0) & (levels < len(schema.pooled[i].levels)))
+            seen = (levels >= 0) & (levels < len(schema.pooled[i].levels))
+            for each in _at_hand(earlier[:1]):  # a file keeps only the levels that have effects
+                seen |= (levels >= 0) & np.isin(levels, each.extras["levels"][:, i].numpy())
+            return _Levels(name, levels, seen)
         raise InputError(f"{name!r} varies within a task. A cluster must hold whole tasks.")
     c, span = next((c, span) for c, span in spans(schema.covariates) if matches(name, [c.name]))
     values = np.nan_to_num(unfilled(tasks).covariates.numpy()[:, span], nan=np.inf)
@@ -260,10 +282,12 @@ def _with_overlaps(found: Clusters, tasks: Tasks) -> Clusters:
     merged = pd.Series(found.codes).groupby(codes).transform("nunique").to_numpy() > 1
     note = (
         f"{merged.sum():,} of the {count:,} tasks share data with others, as overlapping windows "
-        f"of a series do ({listing(tasks.labels[merged].tolist(), 5)}). Those count as one, which "
-        f"leaves {counted(codes.max() + 1, 'cluster')}."
+        f"of a series do. Those count as one, which leaves {counted(codes.max() + 1, 'cluster')}."
     )
-    warn(f"{note} Tasks from one source depend on each other even so: name it with cluster=.")
+    warn(
+        f"{note} They are {listing(tasks.labels[merged].tolist(), 5)}. Tasks from one source "
+        "depend on each other even so: name it with cluster=."
+    )
     return replace(found, codes=codes, notes=(*found.notes, note))
 
 

@@ -11,32 +11,19 @@ from torch import Tensor
 
 from ..errors import InputError, ModelError, warn
 from ..model.base import Model
-from ..posterior.calibration import Calibration
-from ..posterior.fingerprints import (
-    besides,
-    classes_seen_before,
-    copies,
-    has_prints,
-    is_known_set,
-    known_prints,
-    named_before,
-    seen_before,
-)
 from ..posterior.fit import Fit
-from ..posterior.stack import Stack
+from ..posterior.overlaps import classes_of, classes_seen_before, copies, overlapping, seen_before
+from ..posterior.posterior import Posterior
 from ..runtime.isolation import child_seed, isolated
 from ..runtime.tracing import RunAt, RunTypical, Site
 from ..settings import check_count
 from ..tasks import Scaling, Schema, Tasks
 from ..tasks.joining import stacked
 from ..tasks.names import listing
-from ..tasks.splitting import spaced
-from .clusters import clusters_of
-from .overlaps import begin_within, classes_of, overlapping
+from .clusters import clusters_of, named_before
 
 # The size of the largest task only chooses an estimator, and is no part of a hyper-prior.
 _SIZE_FACT = "largest"
-_POINTS_TO_SEARCH = 500_000  # of the training tasks, for windows that overlap fresh ones
 _FRESH_WAY_OUT = "certify on fresh tasks: hold some out with tasks.split(), and pass them."
 
 _FIXED_WAY_OUT = f"Set a few tasks aside and fit with scaling=those_tasks, or {_FRESH_WAY_OUT}"
@@ -54,28 +41,24 @@ class PriorDraws(NamedTuple):
     kl: float
 
 
-def draw_priors(posterior: Fit, count: int, seed: int) -> PriorDraws:
+def draw_priors(fit: Fit, count: int, seed: int) -> PriorDraws:
     """Draws from the chains in turn, each judged by the density of its own chain."""
     check_count("draws", count)
-    chains, rows, ratios = posterior.chains, [], []
+    chains, rows, ratios = fit.chains, [], []
     with isolated(child_seed(seed, count)), torch.no_grad():
         for k in range(count):
             (z,), (log_density,) = chains[k % len(chains)].draw(1)
             run = RunAt(z)
-            run.call(posterior.model.hyper_prior)
+            run.call(fit.model.hyper_prior)
             rows.append(z)
             ratios.append(float(log_density - run.log_prior()))
     return PriorDraws(torch.stack(rows), max(0.0, float(np.mean(ratios))))
 
 
-def check_fresh(posterior: Fit, tasks: Tasks) -> None:
-    """Refuse tasks that the fit was trained or validated on."""
-    if not has_prints(posterior.records):
-        raise InputError(
-            "This prior keeps no fingerprints of its training tasks, so these cannot be checked "
-            "against them. If you know that they are new, pass assume_fresh=True."
-        )
-    seen = seen_before(posterior.records, tasks)
+def check_fresh(posterior: Posterior, tasks: Tasks) -> list[str]:
+    """Refuse tasks that the fit has seen. The result notes what could not be checked."""
+    fit, earlier = posterior.leading_fit, posterior.training.seen
+    seen = seen_before(earlier, tasks)
     if seen.any():
         raise InputError(
             f"{seen.sum():,} of these {len(tasks):,} tasks are not fresh: the fit has seen their "
@@ -84,31 +67,43 @@ def check_fresh(posterior: Fit, tasks: Tasks) -> None:
             'training tasks, with on="training". If equal values are a coincidence, pass '
             "assume_fresh=True."
         )
+    if fit.tasks is None:
+        raise InputError(
+            "A saved prior holds nothing of its training tasks, so these cannot be checked against "
+            "them. Pass those too, with training=, or if you know that these are new, pass "
+            "assume_fresh=True."
+        )
     _check_sources(posterior, tasks)
     if tasks.schema.task_column:
-        _check_labels(tasks.labels[named_before(posterior.records, tasks.labels)].tolist())
-    if posterior.tasks is not None and not tasks.labelled:
-        _check_rest(posterior.tasks, tasks)
-    if posterior.records.get("fixed_scaling"):
-        sources = [tasks] if posterior.tasks is None else [tasks, stacked([posterior.tasks, tasks])]
-        if any(_is_scaled_by(posterior.model, source) for source in sources):
+        _check_labels(tasks.labels[named_before(earlier, tasks.labels)].tolist())
+    if not tasks.labelled:
+        _check_rest(fit.tasks, tasks)
+    if fit.scaled_by != "training tasks":
+        sources = tasks, stacked([fit.tasks, tasks])
+        if any(_is_scaled_by(fit.model, source) for source in sources):
             raise InputError(
                 "These tasks are not fresh: the fit's scaling was learned from them. Fit with a "
                 "scaling from other tasks, or leave scaling= out."
             )
+    if not (uses := dict.fromkeys(each.use for each in earlier if each.tasks is None)):
+        return []
+    note = (
+        f"None of these tasks served to {' or '.join(uses)} the fit. A saved prior does not hold "
+        "those that did, so only that these are not the very same set was checked."
+    )
+    warn(note)
+    return [note]
 
 
-def _check_sources(posterior: Fit, tasks: Tasks) -> None:
+def _check_sources(posterior: Posterior, tasks: Tasks) -> None:
     """New tasks that were made from the classes or the series of seen ones are not fresh either."""
-    seen, source = begin_within(tasks, known_prints(posterior.records)), "series"
+    earlier, seen, source = posterior.training.seen, np.zeros(len(tasks), bool), "series"
     if (classes := classes_of(tasks)) is not None:
-        seen[tasks.owners[classes_seen_before(posterior.records, tasks, classes)]] = True
+        seen[tasks.owners[classes_seen_before(earlier, tasks, classes)]] = True
         source = "classes"
-    elif posterior.tasks is not None and not tasks.schema.classes:  # they tell more than prints
-        count = len(posterior.tasks)
-        some = posterior.tasks[spaced(count, _POINTS_TO_SEARCH * count // len(posterior.tasks.y))]
-        old, new = np.split(overlapping(stacked([some, tasks])), [len(some)])
-        seen |= np.isin(new, old)
+    elif not tasks.schema.classes:
+        chains = overlapping(stacked([*(e.tasks for e in earlier if e.tasks is not None), tasks]))
+        seen = np.isin(chains[-len(tasks) :], chains[: -len(tasks)])
     if seen.any():
         raise InputError(
             f"{seen.sum():,} of these {len(tasks):,} tasks are not fresh: they come from {source} "
@@ -148,26 +143,27 @@ def _check_rest(seen: Tasks, tasks: Tasks) -> None:
         )
 
 
-def training_tasks(posterior: Fit, tasks: Tasks | None) -> Tasks:
+def training_tasks(posterior: Posterior, tasks: Tasks | None) -> Tasks:
     """The training tasks, if the fit allows a bound on them."""
-    if isinstance(posterior, Stack):
+    fit, training = posterior.leading_fit, posterior.training
+    if posterior.stacking:
         raise ModelError(
             "Auto chose its members and their weights by looking at the training tasks, so those "
             f"bound nothing. Fit one model, or {_FRESH_WAY_OUT}"
         )
-    if Calibration.read(posterior.records):
+    if posterior.calibration:
         raise ModelError(
             "A calibration is for the mixture of the priors, and the training tasks bound one "
             f"prior at a time. Use the posterior from before calibrate, or {_FRESH_WAY_OUT}"
         )
     _check_encoding(posterior.schema)
-    if not posterior.method.has_density:
+    if not fit.method.has_density:
         raise ModelError(
-            f"{posterior.method!r} gives point masses, whose KL divergence from the hyper-prior is "
+            f"{fit.method!r} gives point masses, whose KL divergence from the hyper-prior is "
             f'infinite, so the training tasks bound nothing. Fit with method="vi", or '
             f"{_FRESH_WAY_OUT}"
         )
-    if "tuned" in posterior.records:
+    if training.is_tuned:
         raise ModelError(
             "tune chose this fit's settings by looking at the training tasks, so its hyper-prior "
             f"was not fixed before they were seen. Tune on other tasks, or {_FRESH_WAY_OUT}"
@@ -175,18 +171,15 @@ def training_tasks(posterior: Fit, tasks: Tasks | None) -> Tasks:
     tasks = posterior.tasks if tasks is None else posterior.conformed(tasks)
     if tasks is None:
         raise InputError("A saved prior holds no training data. Pass the training tasks.")
-    records = posterior.records
-    if len(tasks) != posterior.temperatures.tasks or (
-        has_prints(records) and not is_known_set(records, tasks)
-    ):
+    if not training.is_of(tasks, in_any_order=True):
         raise InputError(
-            f"These are not the {posterior.temperatures.tasks:,} tasks that the fit was trained "
+            f"These are not the {training.count:,} tasks that the fit was trained "
             f"on. Pass all of those, or {_FRESH_WAY_OUT}"
         )
     check_distinct(tasks)
     with isolated(0):
-        _check_proper(posterior.model)
-        _check_scaling(posterior, tasks)
+        _check_proper(fit.model)
+        _check_scaling(fit, tasks)
         _check_facts(posterior, tasks)
     return tasks
 
@@ -264,23 +257,22 @@ def _is_scaled_by(model: Model, tasks: Tasks) -> bool:
     return False
 
 
-def _check_scaling(posterior: Fit, tasks: Tasks) -> None:
+def _check_scaling(fit: Fit, tasks: Tasks) -> None:
     """A scaling is part of the hyper-prior, since it decides what each φ means."""
-    model, identity = posterior.model, _parts(Scaling.identity(tasks.schema))
+    model, identity = fit.model, _parts(Scaling.identity(tasks.schema))
     is_identity = all(map(_same, _parts(model.data.scaling), identity))
-    if not is_identity and (
-        not posterior.records.get("fixed_scaling") or _is_scaled_by(model, tasks)
-    ):
+    if not is_identity and (fit.scaled_by == "training tasks" or _is_scaled_by(model, tasks)):
         raise ModelError(
             "The scaling was learned from the training tasks, so the hyper-prior was not fixed "
             f"before they were seen. {_FIXED_WAY_OUT}"
         )
 
 
-def _check_facts(posterior: Fit, tasks: Tasks) -> None:
+def _check_facts(posterior: Posterior, tasks: Tasks) -> None:
     """What differs between two halves of the tasks was learned from them."""
-    is_fixed, others = posterior.records.get("fixed_facts"), besides(posterior.records, tasks)
-    if is_fixed and not (has_prints(others) and not seen_before(others, tasks).any()):
+    fit = posterior.leading_fit
+    is_fixed = fit.scaled_by == "other tasks"
+    if is_fixed and not posterior.training.has_separate_scale:
         raise ModelError(
             "The tasks given as scaling= cannot be told apart from the training tasks, so the "
             f"hyper-prior may not have been fixed before those were seen. {_FIXED_WAY_OUT}"
@@ -288,7 +280,7 @@ def _check_facts(posterior: Fit, tasks: Tasks) -> None:
     found = []
     for half in _halves(tasks):
         with isolated(0):
-            found.append(_date_origins(half) | ({} if is_fixed else posterior.model.inspect(half)))
+            found.append(_date_origins(half) | ({} if is_fixed else fit.model.inspect(half)))
     first, second = ({k: v for k, v in facts.items() if k != _SIZE_FACT} for facts in found)
     if learned := [k for k in first | second if not _same(first.get(k), second.get(k))]:
         raise ModelError(

@@ -8,17 +8,16 @@ import pandas as pd
 
 from ..errors import warn
 from ..model.adaptation import AdaptationLike
-from ..posterior.calibration import FOLDER, Calibration
-from ..posterior.fingerprints import remember
-from ..posterior.fit import Fit
+from ..posterior.calibration import Calibration
+from ..posterior.posterior import Posterior
 from ..posterior.scores import target_weights
 from ..runtime.isolation import child_seed, chosen_seed
 from ..settings import check_count
 from ..tasks import Episodes, Tasks
 from ..tasks.names import counted
-from .rehearsal import Rehearsal
+from .held_out import HeldOutEpisodes
 
-Posterior = TypeVar("Posterior", bound=Fit)
+Fitted = TypeVar("Fitted", bound=Posterior)
 
 _USUAL_LEVEL = 0.9
 _ASSUMPTIONS = (
@@ -31,7 +30,7 @@ _ASSUMPTIONS = (
 
 
 def calibrate(
-    posterior: Posterior,
+    posterior: Fitted,
     tasks: Tasks | Episodes | pd.DataFrame,
     *,
     context_size: Any = None,
@@ -39,44 +38,46 @@ def calibrate(
     cluster: Any = None,
     draws: int = 1,
     method: AdaptationLike = None,
+    training: Tasks | pd.DataFrame | None = None,
     assume_fresh: bool = False,
     seed: int | None = 0,
     progress: bool = False,
-) -> Posterior:
+) -> Fitted:
     """See `HyperPosterior.calibrate`."""
     check_count("draws", draws)
-    kept = {name: each for name, each in posterior.records.items() if FOLDER not in name}
-    posterior, seed = replace(posterior, records=kept), chosen_seed(seed)
+    known = posterior.training.forgetting("calibrate")
+    posterior, seed = replace(posterior, calibration=None, training=known), chosen_seed(seed)
+    posterior = posterior.with_tasks(training, in_any_order=True)
     use = {"context_size": context_size, "by": by, "cluster": cluster, "method": method}
-    rehearsal = Rehearsal.of(posterior, tasks, check_unseen=not assume_fresh, **use)
+    held_out = HeldOutEpisodes.of(posterior, tasks, check_unseen=not assume_fresh, **use)
 
     parts, places = [], []
     for k in range(draws):
-        episodes = rehearsal.episodes(child_seed(seed, k))
-        for prediction, query in rehearsal.predictions(posterior, episodes, seed, progress):
+        episodes = held_out.episodes(child_seed(seed, k))
+        for prediction, query in held_out.predictions(posterior, episodes, seed, progress):
             weights = target_weights(query)
             parts.append((prediction.nonconformity(query.y).reshape(weights.shape), weights))
         places.append(episodes.query.owners)
     scores, weights = map(np.concatenate, zip(*parts, strict=True))
     owners = np.concatenate(places)
 
-    is_used = np.bincount(owners, minlength=len(rehearsal.tasks)) > 0
-    notes = [*_ASSUMPTIONS, *rehearsal.notes(episodes)]
-    if not (apart := rehearsal.clusters[is_used].apart()).all():
+    is_used = np.bincount(owners, minlength=len(held_out.tasks)) > 0
+    notes = [*_ASSUMPTIONS, *held_out.notes(episodes)]
+    if not (apart := held_out.clusters[is_used].apart()).all():
         notes.append(f"Only {apart.sum():,} tasks with no class in common were used.")
     is_used[is_used] = apart
     notes += ["The fit has not seen these tasks, which was not checked."] * assume_fresh
-    codes, sizes = rehearsal.clusters.codes, episodes.context.sizes[episodes.query.sizes > 0]
+    codes, sizes = held_out.clusters.codes, episodes.context.sizes[episodes.query.sizes > 0]
     masses = [_masses(own * is_used[owners], owners, codes) for own in weights.T]
     calibration = Calibration.of_scores(
         scores,
         np.stack(masses, -1),
         count=len(np.unique(codes[is_used])),
-        new_task=rehearsal.new_task(episodes),
+        new_task=held_out.new_task(episodes),
         assumptions=notes,
         sizes=[int(sizes.min()), int(sizes.max())],
-        adaptation=repr(posterior.adaptation(method)),
-        is_random=rehearsal.by == "random",
+        adaptation=repr(posterior.leading_fit.adaptation(method)),
+        is_random=held_out.by == "random",
     )
     if calibration.highest_level < _USUAL_LEVEL - 1e-9:
         warn(
@@ -84,8 +85,8 @@ def calibrate(
             f"the level {calibration.highest_level:.2f}. A 90% interval needs 9; a hundred make it "
             "steady."
         )
-    calibrated = replace(posterior, records=kept | calibration.records())
-    return remember(calibrated, rehearsal.tasks, folder=FOLDER)
+    known = posterior.training.having_seen("calibrate", held_out.tasks)
+    return replace(posterior, calibration=calibration, training=known)
 
 
 def _masses(weights: np.ndarray, owners: np.ndarray, clusters: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ import torch
 from ..datasets.environment import Environment
 from ..errors import InputError
 from ..posterior.fit import Fit
+from ..posterior.posterior import Posterior
 from ..posterior.task import TaskPosterior
 from ..runtime.isolation import child_seed, chosen_seed, isolated
 from ..runtime.tracing import Run, Sites
@@ -31,7 +32,7 @@ Grid = float | Sequence[float] | None
 
 
 def posterior_bound(
-    posterior: Fit,
+    posterior: Posterior,
     tasks: Tasks | None = None,
     *,
     loss: Loss | LossFunction,
@@ -49,7 +50,8 @@ def posterior_bound(
     seed: int | None = 0,
 ) -> Bound:
     """See `HyperPosterior.bound`."""
-    seed, resampler = chosen_seed(seed), _resampler(posterior, loss, learner, samples, tails)
+    fit, seed = posterior.leading_fit, chosen_seed(seed)
+    resampler = _resampler(fit, loss, learner, samples, tails)
     tasks = training_tasks(posterior, tasks)
     check_independent(tasks)
     grid = list(product(_values("lam", lam), _values("beta", beta)))
@@ -57,9 +59,9 @@ def posterior_bound(
     shared = partial(MetaLevel.of, tasks.sizes, delta=delta, tails=tails or UNIT, size_gap=size_gap)
     levels = [shared(lam=a, beta=b, searched=len(grid), as_published=as_published) for a, b in grid]
 
-    priors, parts = draw_priors(posterior, draws, seed), []
+    priors, parts = draw_priors(fit, draws, seed), []
     with isolated(seed), torch.no_grad():
-        for k, phi in enumerate(_rows(posterior.constrain(priors.z))):
+        for k, phi in enumerate(_rows(fit.constrain(priors.z))):
             shuffled = _shuffled(tasks, child_seed(seed, k))
             parts += resampler.score(phi, shuffled, (context_size, 0))
         guess = resampler.guessing_loss(phi, tasks)
@@ -87,6 +89,7 @@ def adapted_bound(
     delta: float = 0.05,
     samples: int = 128,
     repeats: int = 1000,
+    training: Tasks | None = None,
     assume_fresh: bool = False,
     seed: int | None = 0,
 ) -> Bound:
@@ -95,6 +98,7 @@ def adapted_bound(
     The task was not seen in the fit, so any method will do, MAP and SVGD too. The loss lies in
     [0, 1]; `learner`, `beta` and `samples` are as in `HyperPosterior.bound`. The learner is run
     `repeats` times, and a tenth of δ pays for that average (Maurer and Pontil 2009, Theorem 11).
+    A loaded prior needs `training` or `assume_fresh`, as in `certify`.
 
     >>> import pyro_pacoh as pacoh
     >>> world = pacoh.datasets.Sinusoid()
@@ -103,18 +107,19 @@ def adapted_bound(
     >>> adapted_bound(task, loss=pacoh.bounds.error_beyond(2), samples=16, repeats=200).is_vacuous
     False
     """
-    posterior, context = task.posterior, task.context
-    resampler = _resampler(posterior, loss, learner, samples)
+    posterior, context = task.posterior.with_tasks(training, in_any_order=True), task.context
+    fit = posterior.leading_fit
+    resampler = _resampler(fit, loss, learner, samples)
     check_delta(delta)
     check_count("repeats", repeats, least=2)
     if not (size := len(context.x)):
         raise InputError("The task has no points to bound its loss with. Adapt to some.")
     if not assume_fresh:
         check_fresh(posterior, context)
-    copies = context[[0] * -(-repeats // len(posterior.priors))]
+    copies = context[[0] * -(-repeats // len(fit.priors))]
     with isolated(seed), torch.no_grad():
-        parts = [resampler.score(phi, copies, (None, 0))[0] for phi in _rows(posterior.phis)]
-        guess = resampler.guessing_loss(next(_rows(posterior.phis)), context)
+        parts = [resampler.score(phi, copies, (None, 0))[0] for phi in _rows(fit.phis)]
+        guess = resampler.guessing_loss(next(_rows(fit.phis)), context)
     scored, betas = Scored(*np.concatenate(parts, 1)), _values("beta", beta)
 
     def at(beta: float | None) -> Bound:
@@ -139,7 +144,7 @@ def adapted_bound(
 
 
 def size_gap(
-    posterior: Fit,
+    posterior: Posterior,
     environment: Environment,
     *,
     loss: Loss | LossFunction,
@@ -171,7 +176,8 @@ def size_gap(
     >>> size_gap(posterior, world, loss=loss, training_size=5, context_size=5, lam=4).limit
     0.0
     """
-    resampler = _resampler(posterior, loss, learner, samples)
+    fit = posterior.leading_fit
+    resampler = _resampler(fit, loss, learner, samples)
     counts = {"training_size": training_size, "context_size": context_size, "draws": draws}
     for name, count in (counts | {"tasks": tasks, "query_size": query_size}).items():
         check_count(name, count)
@@ -184,8 +190,8 @@ def size_gap(
     seed, start, gaps = chosen_seed(seed), max(training_size, context_size), []
     with isolated(seed), torch.no_grad():
         for k in range(draws):
-            phi = Run().call(posterior.model.hyper_prior)
-            phi = {name: value.to(**posterior.model.data.like) for name, value in phi.items()}
+            phi = Run().call(fit.model.hyper_prior)
+            phi = {name: value.to(**fit.model.data.like) for name, value in phi.items()}
             drawn = environment.tasks(tasks, start + query_size, child_seed(seed, k))
             spans = (context_size, start), (training_size, start)
             scored = resampler.score(phi, posterior.conformed(drawn), *spans)

@@ -18,7 +18,7 @@ from torch import Tensor
 from ..errors import ModelError
 from ..model.base import Model
 from ..model.predictive import Sampled
-from ..posterior.piece import Piece
+from ..posterior.mixture import BatchMixture, Components
 from ..posterior.prediction import Prediction
 from ..runtime.tracing import Sites
 from ..settings import check_choice, check_count
@@ -106,8 +106,9 @@ class Resampler:
         batch, certain = data.batch(copies), z.new_zeros(1, len(copies))
         phis = {name: value[None] for name, value in phi.items()}
         alone = Sampled(self.model, phis, batch, certain[..., None], z.flatten(0, 1)[None, :, None])
-        piece = Piece(alone.predict(batch), certain, batch.mask, np.arange(len(copies.x)))
-        return Prediction([piece], data, len(copies.x))
+        member = Components(alone.predict(batch), data, certain[None].cpu().double())
+        mixture = BatchMixture([member], batch.mask.cpu(), np.arange(len(copies.x)))
+        return Prediction([mixture], data, len(copies.x))
 
     def _log_likelihood(self, phi: Sites, z: Tensor, batch: Batch, size: int | None) -> np.ndarray:
         hypotheses = self.model.hypotheses

@@ -3,7 +3,7 @@
 Say how new tasks will come: how many points are known, and which. For classes, predict then
 gives sets of labels.
 
-  pyro-pacoh calibrate prior.pacoh fresh.csv --context-size 5 --by day --out calibrated.pacoh
+  pyro-pacoh calibrate prior.pacoh fresh.csv --training train.csv --context-size 5 --by day
 """
 
 import argparse
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from ..api.entry import load
 
-    check_output(args.out, "prior", args.prior, args.table)
+    check_output(args.out, "prior", args.prior, *filter(None, (args.table, args.training)))
     posterior = load(args.prior)
     tasks, options = read_fresh(args, posterior.schema)
     calibrated = posterior.calibrate(tasks, **options)

@@ -3,14 +3,14 @@
 Choose the loss before looking at the tasks. By default it is a miss of the 90% interval, or for
 classes a wrong class.
 
-  pyro-pacoh certify prior.pacoh test.csv --context-size 5 --tolerance 0.5
+  pyro-pacoh certify prior.pacoh test.csv --training train.csv --context-size 5 --tolerance 0.5
 """
 
 import argparse
 import sys
 from typing import TYPE_CHECKING, Any
 
-from .arguments import add_prior_and_table, count_or_fraction, probability, reader_options
+from .arguments import add_prior_and_table, count_or_fraction, path, probability, reader_options
 
 if TYPE_CHECKING:
     from ..tasks import Schema, Tasks
@@ -41,8 +41,16 @@ def add_use(parser: argparse.ArgumentParser) -> None:
     )
     add("--by", help="which, as in evaluate (default: random)")
     add("--cluster", metavar="COLUMN", help="what is independent, such as hospitals, if not tasks")
-    add("--assume-fresh", action="store_true", help="skip the check that the tasks are unseen")
     add("--seed", type=int, default=0, help="of the random split (default: 0)")
+    add = (
+        parser.add_argument_group(
+            "that the tasks are fresh (one of; a saved prior holds nothing of its own)"
+        )
+        .add_mutually_exclusive_group()
+        .add_argument
+    )
+    add("--training", metavar="TABLE", type=path, help="the training tasks, to check against")
+    add("--assume-fresh", action="store_true", help="you know that the fit has not seen them")
 
 
 def read_fresh(args: argparse.Namespace, schema: "Schema") -> tuple["Tasks", dict[str, Any]]:
@@ -61,6 +69,7 @@ def read_fresh(args: argparse.Namespace, schema: "Schema") -> tuple["Tasks", dic
         frame = read_table(args.table, key[0], kinds, **reader_options(args)).values
         cluster = column(frame, cluster).set_axis(labels_of(frame, key).to_numpy())
     options = {name: getattr(args, name) for name in ("context_size", "by", "assume_fresh", "seed")}
+    options["training"] = args.training and read_tasks(args, schema, args.training)
     return tasks, options | {"cluster": cluster, "progress": sys.stderr.isatty()}
 
 

@@ -1,17 +1,18 @@
 """Learn a prior from a table of many tasks, and save it.
 
-The table has one row for each point. By default several models are fitted and combined. For one
-model, Ctrl-C saves the steps so far, and --resume goes on.
+The table has one row for each point. By default several models are fitted and combined. Ctrl-C
+saves the fit so far, beside any finished prior at --out, and --resume goes on.
 
   pyro-pacoh fit sleep.csv --task Subject --x Days --y Reaction --out prior.pacoh
 """
 
 import argparse
 import warnings
-from dataclasses import replace
+from itertools import count
+from pathlib import Path
 from typing import Any
 
-from ..errors import InputError, ReliabilityWarning
+from ..errors import InputError, PacohError, ReliabilityWarning
 from .arguments import add_table, check_output, path, reader_options, with_flags
 from .models import OPTIONS, add_model, build_model
 
@@ -65,8 +66,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--lam", type=temperature, help="lambda: a number, inf, n or 'sqrt(n)'")
     add("--beta", type=float, help="beta (default: each task's size)")
     add("--seed", type=int, help="the same seed gives the same fit")
-    add("--checkpoint", action="store_true", help="save to --out now and then during the fit")
-    add("--resume", action="store_true", help="go on with the unfinished fit in --out")
+    add("--checkpoint", action="store_true", help="save now and then, as Ctrl-C does")
+    add("--resume", action="store_true", help="go on with the unfinished fit of --out")
     add("--quiet", action="store_true", help="show no progress bar")
 
     group = parser.add_argument_group("to let predict flag a task that is unlike these")
@@ -93,7 +94,7 @@ def _flag(name: str) -> str:
 def run(args: argparse.Namespace) -> None:
     import pyro_pacoh as pacoh
 
-    from ..fitting import digest
+    from ..posterior.training import digest
     from .tables import read_tasks
 
     check_output(args.out, "prior", *filter(None, (args.table, args.reference, *args.join)))
@@ -110,31 +111,59 @@ def run(args: argparse.Namespace) -> None:
     for table in args.join:
         tasks = tasks.join(pacoh.Tasks.read(table, **options), merge=args.merge)
     reference = args.reference and read_tasks(args, tasks.schema, args.reference)
-    if reference and (digest(reference) == digest(tasks)).all():
+    if reference and digest(reference) == digest(tasks):
         raise InputError("The reference is the training table. Give other tasks, or --shift-check.")
     tasks[:1].split_points(1, args.by or "random")  # refuse a wrong name before the fit
     print(tasks, flush=True)
+    partial = _partial_path(args.out)
     watch: dict[str, Any] = {
         "progress": not args.quiet,
-        "checkpoint": args.out if args.checkpoint else None,
+        "checkpoint": partial if args.checkpoint else None,
     }
     if args.resume:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", ReliabilityWarning)  # that it never finished
-            unfinished = pacoh.load(args.out)
-        posterior = unfinished.resume(tasks, **watch)
+        posterior = _opened(partial if partial.exists() else args.out).resume(tasks, **watch)
     elif args.start_from:
         posterior = pacoh.load(args.start_from).refit(tasks, **settings, **watch)
     else:
         posterior = pacoh.fit(build_model(args), tasks, **settings, **watch)
-    posterior.save(args.out)
-    print(f"{with_flags(str(posterior), args)}\n\nSaved the prior to {args.out}.")
+    out = partial if posterior.interrupted else args.out
+    posterior.save(out)
+    print(f"{with_flags(str(posterior), args)}\n\nSaved the prior to {out}.")
     if posterior.interrupted:
-        print("To go on, give the same table and columns with --resume.")
+        if out != args.out:
+            print(f"The fit was interrupted, so {args.out} is as it was.")
+        if not posterior.is_finished:
+            print("To go on, give the same table, columns and --out with --resume.")
         raise KeyboardInterrupt
+    if partial != args.out:
+        partial.unlink(missing_ok=True)  # or --resume would take it for the later fit
     if reference or args.shift_check:
-        posterior = replace(posterior, tasks=tasks).with_reference(
+        posterior = posterior.with_tasks(tasks).with_reference(
             reference, by=args.by or "random", seed=posterior.seed, progress=not args.quiet
         )
         posterior.save(args.out)
         print("Added reference scores, so predict will flag a task that is unlike these.")
+
+
+def _partial_path(out: Path) -> Path:
+    """Where an unfinished fit goes: to `out` or beside it, but never over anything finished."""
+    numbers = ("" if number == 1 else number for number in count(1))
+    beside = (out.with_name(f"{out.stem}.partial{each}{out.suffix}") for each in numbers)
+    return out if _is_free(out) else next(filter(_is_free, beside))
+
+
+def _is_free(path: Path) -> bool:
+    if not path.is_file() or not path.stat().st_size:
+        return not path.is_dir()
+    try:
+        return not _opened(path).is_finished
+    except (PacohError, OSError):
+        return False
+
+
+def _opened(path: Path) -> Any:
+    from ..api.entry import load
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ReliabilityWarning)  # that it never finished
+        return load(path)

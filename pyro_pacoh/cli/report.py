@@ -25,13 +25,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="context points in each held-out task, as a count or a fraction (default: 0.5)",
     )
     add("--by", default="random", help="which, as in evaluate (default: random)")
+    add("--names", action="store_true", help="show the labels of tasks (default: name none)")
     add("--seed", type=int, default=0, help="(default: 0)")
     add("--out", metavar="FILE", type=path, default="report.html", help="(default: report.html)")
 
 
 def run(args: argparse.Namespace) -> None:
     from ..api.entry import load
-    from ..diagnostics.known_tasks import is_training_data
     from ..reporting.page import report
     from .tables import read_tasks
 
@@ -40,9 +40,9 @@ def run(args: argparse.Namespace) -> None:
     tasks, held_out = (
         table and read_tasks(args, posterior.schema, table) for table in (args.table, args.held_out)
     )
-    if held_out and is_training_data(posterior, held_out):
+    if held_out and posterior.training.is_of(posterior.conformed(held_out), in_any_order=True):
         raise InputError(f"{args.held_out.name} is the training table. Give it without --held-out.")
-    if tasks and not held_out and not is_training_data(posterior, tasks):
+    if tasks and not held_out and not posterior.training.is_of(posterior.conformed(tasks), True):
         warn(f"{args.table.name} is not the training table, so its tasks count as held out.")
         tasks, held_out = None, tasks
     diagnosis = report(
@@ -53,6 +53,7 @@ def run(args: argparse.Namespace) -> None:
         folds=args.folds,
         context_size=args.context_size,
         by=args.by,
+        names=args.names,
         seed=args.seed,
         progress=sys.stderr.isatty(),
     )

@@ -21,6 +21,8 @@ from ..posterior.arviz.layout import (
     variable_name,
     with_attributes,
 )
+from ..posterior.arviz.mixture import Groups, mixed_groups, mixture_attributes
+from ..posterior.posterior import Posterior
 from ..runtime.isolation import child_seed, chosen_seed, isolated
 from ..settings import check_count
 from ..tasks import Tasks
@@ -37,10 +39,36 @@ _DRAWS_AT_ONCE = 50
 _MOST_NUMBERS = 2**28
 
 
-def to_arviz(posterior: "Fit", draws: int, seed: int | None, latents: bool | None) -> Any:
+def to_arviz(posterior: Posterior, draws: int, seed: int | None, latents: bool | None) -> Any:
     """See `HyperPosterior.to_arviz`."""
     check_count("draws", draws)
     seed, tasks = chosen_seed(seed), posterior.tasks
+    if posterior.stacking is None:
+        return with_attributes(*_groups(posterior.leading_fit, draws, seed, latents))
+    members, terms = {}, {}
+    for i, (name, fit) in enumerate(posterior.fits.items()):
+        count, own = -(-draws // len(fit.chains)), child_seed(seed, i)
+        is_used = name in posterior.used
+        members[name], _ = _groups(fit, count, own, is_used and latents, is_member=True)
+        if tasks is not None and is_used:
+            with isolated(own):
+                phis = fit.constrain(draws_by_chain(fit, count, own)[0].flatten(0, 1))
+            log_evidence = fit.evidence(tasks, phis, seed=own).log_evidence
+            terms[name] = log_evidence + posterior.log_jacobians(tasks, name)
+    groups = mixed_groups(members, posterior.used, seed)
+    if tasks is not None:
+        mixed = posterior.mixed_by_draw(terms, groups["posterior"].sizes["draw"])
+        variables = {"log_evidence": ((*DRAW, "task"), mixed[None])}
+        groups["log_likelihood"] = draws_dataset(variables, {"task": task_labels(tasks.labels)})
+    attributes = mixture_attributes(posterior.leading_fit, posterior.used)
+    return with_attributes(groups, attributes | {"loo": "For a mixture use posterior.loo()."})
+
+
+def _groups(
+    posterior: "Fit", draws: int, seed: int, latents: bool | None, is_member: bool = False
+) -> tuple[Groups, dict[str, Any]]:
+    """One fit's groups and attributes. A member's lack what only describes its own density."""
+    tasks = posterior.tasks
     z, _ = draws_by_chain(posterior, draws, seed)
     size = z.shape[-1] + (0 if tasks is None else tasks.y.numel())
     if max(z.shape[:2].numel(), draws) * size > _MOST_NUMBERS:
@@ -56,7 +84,7 @@ def to_arviz(posterior: "Fit", draws: int, seed: int | None, latents: bool | Non
     }
     statistics = _sampler_statistics(posterior, z.shape[:2])
     attributes = fit_attributes(posterior) | {"loo": _advice(posterior, z)}
-    if caveat := spread_caveat(posterior):
+    if not is_member and (caveat := spread_caveat(posterior)):
         attributes["spread"] = caveat
         warn(caveat)
     if tasks is not None:
@@ -67,7 +95,7 @@ def to_arviz(posterior: "Fit", draws: int, seed: int | None, latents: bool | Non
             attributes["latents"] = "The tasks' own latents are left out. Pass latents=True."
         if can_predict(posterior):
             groups["posterior_predictive"] = _predictive(posterior, z, tasks, seed)
-        if has_evidence(posterior):
+        if has_evidence(posterior) and not is_member:
             terms, log_density, _ = density(posterior, z.flatten(0, 1), seed)
             terms = (terms + log_jacobians(posterior, tasks)).reshape(*z.shape[:2], -1)
             variables = {"log_evidence": ((*DRAW, "task"), terms)}
@@ -75,7 +103,7 @@ def to_arviz(posterior: "Fit", draws: int, seed: int | None, latents: bool | Non
             statistics["lp"] = (DRAW, log_density.reshape(z.shape[:2]))
     if statistics:
         groups["sample_stats"] = draws_dataset(statistics)
-    return with_attributes(groups, attributes)
+    return groups, attributes
 
 
 def _parameters(posterior: "Fit", z: Tensor, seed: int) -> xr.Dataset:

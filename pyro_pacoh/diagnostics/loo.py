@@ -2,25 +2,28 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 from scipy.special import logsumexp
+from torch import Tensor
 
 from ..errors import ModelError, warn
+from ..fitting.folds import fit_quietly, fold_of_each, options_of
 from ..model.objectives import PACOH
 from ..posterior.arviz.compat import pareto_smooth
+from ..posterior.fit import Fit
+from ..posterior.posterior import Posterior
+from ..runtime.isolation import child_seed, chosen_seed
 from ..settings import check_count
+from ..tasks import Tasks
 from ..tasks.names import listing
 from .density import density, draws_by_chain, log_jacobians, task_weights
 from .known_tasks import training_tasks
 
-if TYPE_CHECKING:
-    from ..posterior.fit import Fit
-
 FEWEST_DRAWS = 30
 HIGHEST_K = 0.7
+_FOLDS = 3
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,7 +32,8 @@ class LeaveOneOut:
 
     Attributes:
         per_task: by label, the expected log predictive density `elpd` in the data's units, and
-            `pareto_k`. An estimate whose k is above 0.7 cannot be trusted.
+            `pareto_k`. An estimate whose k is above 0.7 cannot be trusted. For a mixture it is the
+            highest of the members that were reweighted, and missing if all were refitted.
     """
 
     per_task: pd.DataFrame
@@ -57,36 +61,28 @@ class LeaveOneOut:
         )
 
 
-def has_evidence(posterior: "Fit") -> bool:
+def has_evidence(posterior: Fit) -> bool:
     """Whether a task's term is its ln Z. Other objectives score points that they adapted to."""
     return type(posterior.objective) is PACOH
 
 
-def loo(posterior: "Fit", draws: int, seed: int | None) -> LeaveOneOut:
+def loo(posterior: Posterior, draws: int, seed: int | None) -> LeaveOneOut:
     """See `HyperPosterior.loo`."""
     check_count("draws", draws, least=FEWEST_DRAWS)
-    if not has_evidence(posterior):
-        raise ModelError(
-            f"The value of {posterior.objective.name} is no density of a task's data, so it cannot "
-            "score one that is left out. Use pacoh.cross_validate(model, tasks)."
-        )
-    tasks = training_tasks(posterior)
-    z, log_guide = draws_by_chain(posterior, -(-draws // len(posterior.chains)), seed)
-    z = z.flatten(0, 1)
-    if len(z) < FEWEST_DRAWS:
-        raise ModelError(
-            f"Leaving one task out reweights draws and needs {FEWEST_DRAWS} or more, but this fit "
-            f'has {len(z)}. Use pacoh.cross_validate(model, tasks), or method="nuts".'
-        )
-    terms, log_density, _ = density(posterior, z, seed or 0)
-    # Draws from a guide are first corrected to the hyper-posterior (Magnusson et al. 2019).
-    correction = log_density - log_guide.ravel() if posterior.method.has_density else 0.0
-    rows = []
-    for term, weight in zip(terms.T, task_weights(posterior, tasks), strict=True):
-        log_weights, k = pareto_smooth(correction - weight * term)
-        rows.append((logsumexp(log_weights + term), k))
-    table = pd.DataFrame(np.array(rows), pd.Index(tasks.labels, name="task"), ["elpd", "pareto_k"])
-    result = LeaveOneOut(table.assign(elpd=table["elpd"] + log_jacobians(posterior, tasks)))
+    tasks, terms, shapes = training_tasks(posterior), [], []
+    for name, weight in posterior.used.items():
+        fit = posterior.fits[name]
+        z, log_guide = draws_by_chain(fit, -(-draws // len(fit.chains)), seed)
+        if (obstacle := _obstacle(fit, tasks, log_guide.size)) is None:
+            elpd, k = _reweighted(fit, tasks, z.flatten(0, 1), log_guide.ravel(), seed or 0)
+        elif posterior.stacking:
+            elpd, k = _refitted(fit, tasks, chosen_seed(seed)), np.full(len(tasks), np.nan)
+        else:
+            raise ModelError(obstacle)
+        terms.append(math.log(weight) + elpd)
+        shapes.append(k)
+    columns = {"elpd": logsumexp(terms, 0), "pareto_k": np.fmax.reduce(shapes)}
+    result = LeaveOneOut(pd.DataFrame(columns, pd.Index(tasks.labels, name="task")))
     if result.unreliable:
         warn(
             f"Pareto k is above {HIGHEST_K} for {len(result.unreliable):,} of {len(tasks):,} tasks "
@@ -94,3 +90,45 @@ def loo(posterior: "Fit", draws: int, seed: int | None) -> LeaveOneOut:
             "pacoh.cross_validate(model, tasks), which refits."
         )
     return result
+
+
+def _obstacle(fit: Fit, tasks: Tasks, draws: int) -> str | None:
+    """Why a fit's draws cannot be reweighted, if they cannot."""
+    cure = "Use pacoh.cross_validate(model, tasks)"
+    if not has_evidence(fit):
+        return (
+            f"The value of {fit.objective.name} is no density of a task's data, so it cannot "
+            f"score one that is left out. {cure}."
+        )
+    if draws < FEWEST_DRAWS:
+        return (
+            f"Leaving one task out reweights draws and needs {FEWEST_DRAWS} or more, but this fit "
+            f'has {draws}. {cure}, or method="nuts".'
+        )
+    if fit.temperatures.tasks != len(tasks):
+        return f"This member was fitted to a sample of the tasks. {cure}."
+    return None
+
+
+def _reweighted(fit: Fit, tasks: Tasks, z: Tensor, log_guide: np.ndarray, seed: int) -> np.ndarray:
+    """Each task's elpd and Pareto k, (2, tasks)."""
+    terms, log_density, _ = density(fit, z, seed)
+    # Draws from a guide are first corrected to the hyper-posterior (Magnusson et al. 2019).
+    correction = log_density - log_guide if fit.method.has_density else 0.0
+    rows = []
+    for term, weight, jacobian in zip(
+        terms.T, task_weights(fit, tasks), log_jacobians(fit, tasks), strict=True
+    ):
+        log_weights, k = pareto_smooth(correction - weight * term)
+        rows.append((logsumexp(log_weights + term) + jacobian, k))
+    return np.transpose(rows)
+
+
+def _refitted(fit: Fit, tasks: Tasks, seed: int) -> np.ndarray:
+    """Each task's log evidence under a fit to the other folds."""
+    fold, elpd = fold_of_each(len(tasks), _FOLDS, seed), np.empty(len(tasks))
+    for k in np.unique(fold).tolist():
+        train, rest = tasks[fold != k], tasks[fold == k]
+        options = options_of(Posterior.of(fit), len(train)) | {"scaling": fit.model.data.scaling}
+        elpd[fold == k] = fit_quietly(options, train, child_seed(seed, k)).log_evidence(rest, seed)
+    return elpd

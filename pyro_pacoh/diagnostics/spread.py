@@ -6,6 +6,7 @@ from ..families.bnn import BNN
 from ..families.gp import GP
 from ..families.linear import Linear
 from ..posterior.fit import Fit
+from ..posterior.posterior import Posterior
 from .checks.examination import CannotCheckError, Examination
 from .checks.inference import LEAST_SPREAD, has_spread
 from .checks.stein import spread_ratio
@@ -15,7 +16,7 @@ _MOST_TO_MEASURE = 10_000  # unknowns
 
 def spread_caveat(posterior: Fit) -> str | None:
     """What to say beside the draws, if `diagnose` would find them far too narrow."""
-    exam = Examination(posterior, None, False, 0)
+    exam = Examination(Posterior.of(posterior), None, False, 0)
     if not has_spread(exam):
         return None
     ratio = None

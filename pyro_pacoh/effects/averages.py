@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..posterior.predictor import Predictor
+from ..posterior.posterior import Posterior
 from ..tasks import Tasks
 from ..tasks.columns import Column, spans
 from ..tasks.names import listing
@@ -22,7 +22,7 @@ _PREDICTIONS, _BACKGROUND = 8000, (24, 120)
 _QUANTILES, _KNOTS, _MOST_LEVELS = 20, 5, 40
 
 
-def average_effects(predictor: Predictor, tasks: Tasks) -> Explanation:
+def average_effects(posterior: Posterior, tasks: Tasks) -> Explanation:
     """Partial dependence curves, their slopes or contrasts, and the shares of variance."""
     schema = tasks.schema
     if schema.image_shape:
@@ -34,10 +34,10 @@ def average_effects(predictor: Predictor, tasks: Tasks) -> Explanation:
     terms = [term for term in every if len(term.grid) > 1 and term.column.width <= _MOST_LEVELS]
     count = int(np.clip(_PREDICTIONS // max(1, sum(len(t.grid) for t in terms)), *_BACKGROUND))
     points = np.random.default_rng(0).permutation(typical)[:count]
-    curves = [_partial_dependence(predictor, sample, points, term) for term in terms]
+    curves = [_partial_dependence(posterior, sample, points, term) for term in terms]
 
-    y, counts = measured(predictor, sample)
-    residuals = y - before_context(predictor, _with_unseen_levels(sample))
+    y, counts = measured(posterior, sample)
+    residuals = y - before_context(posterior, _with_unseen_levels(sample))
     groupings = [sample.owners, *(sample.extras["levels"].numpy().T if schema.pooled else ())]
 
     def errors(k: int, bases: list[np.ndarray], wanted: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -51,7 +51,7 @@ def average_effects(predictor: Predictor, tasks: Tasks) -> Explanation:
     rows: dict[str, Estimate] = {}
     pictured, outputs = [], output_names(schema)
     for k, (output, shares) in enumerate(
-        zip(outputs, variance_shares(predictor, tasks), strict=True)
+        zip(outputs, variance_shares(posterior, tasks), strict=True)
     ):
         prefix = f"{output}: " * (len(outputs) > 1)
         for term, curve in zip(terms, curves, strict=True):
@@ -168,7 +168,7 @@ def _terms(tasks: Tasks, typical: np.ndarray) -> list[_Term]:
 
 
 def _partial_dependence(
-    predictor: Predictor, tasks: Tasks, points: np.ndarray, term: _Term
+    posterior: Posterior, tasks: Tasks, points: np.ndarray, term: _Term
 ) -> np.ndarray:
     """The mean prediction at `points`, with the term set to each value of its grid in turn."""
     size, chosen = len(term.grid), tasks.owners[points]
@@ -191,7 +191,7 @@ def _partial_dependence(
         rows = replace(rows, covariates=filled(rows.covariates, values), extras=extras)
     else:
         rows = replace(rows, x=filled(rows.x, values), extras=extras)
-    return before_context(predictor, rows).reshape(len(points), size, -1).mean(0)
+    return before_context(posterior, rows).reshape(len(points), size, -1).mean(0)
 
 
 def _with_unseen_levels(tasks: Tasks) -> Tasks:

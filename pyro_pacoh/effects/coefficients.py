@@ -14,8 +14,7 @@ from ..families import likelihoods
 from ..families.linear import Linear
 from ..families.parts import Tree
 from ..posterior.fit import Fit
-from ..posterior.predictor import Predictor
-from ..posterior.stack import Stack
+from ..posterior.posterior import Posterior
 from ..runtime.isolation import isolated
 from ..runtime.tracing import Sites
 from ..tasks import Batch
@@ -32,14 +31,14 @@ _NUMBERS_AT_ONCE = 2**22
 _FARTHEST_FIT = 3.0
 
 
-def has_coefficients(posterior: Predictor) -> bool:
+def has_coefficients(posterior: Posterior) -> bool:
     """Whether this is a `Linear` with a density, on a scale that was not itself learned."""
+    fit = posterior.leading_fit
     return (
-        isinstance(posterior, Fit)
-        and not isinstance(posterior, Stack)
-        and isinstance(posterior.model, Linear)
-        and not isinstance(posterior.model.likelihood.warp, likelihoods.Skew)
-        and posterior.objective.fidelity != "surrogate"
+        posterior.stacking is None
+        and isinstance(fit.model, Linear)
+        and not isinstance(fit.model.likelihood.warp, likelihoods.Skew)
+        and fit.objective.fidelity != "surrogate"
     )
 
 

@@ -17,8 +17,7 @@ from scipy import sparse
 from ..diagnostics.density import density
 from ..diagnostics.known_tasks import training_tasks
 from ..fitting.transfer import site_places
-from ..posterior.fit import Fit
-from ..posterior.state import draw_from
+from ..posterior.fit import Fit, draw_from
 from ..runtime.isolation import isolated
 
 _DRAWS = 1000

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..posterior.posterior import Posterior
 from ..posterior.prediction import Prediction
-from ..posterior.predictor import Predictor
 from ..tasks import Schema, Tasks
 
 _MOST_COPIES = 10
@@ -26,10 +26,10 @@ def output_names(schema: Schema) -> list[str]:
     return [f"P({target}={classes[1]})"] if len(classes) == 2 else list(schema.y_columns)
 
 
-def before_context(predictor: Predictor, tasks: Tasks) -> np.ndarray:
+def before_context(posterior: Posterior, tasks: Tasks) -> np.ndarray:
     """The expected outputs at the tasks' rows, were none of their targets known."""
     empty = tasks.select_points(np.zeros(len(tasks.x), bool))
-    return expected(predictor.condition(empty, None, False, 0).predict(tasks), tasks.schema)
+    return expected(posterior.condition(empty).predict(tasks), tasks.schema)
 
 
 def expected(prediction: Prediction, schema: Schema) -> np.ndarray:
@@ -42,14 +42,14 @@ def noise_variance(prediction: Prediction, schema: Schema) -> np.ndarray:
     return _columns(prediction.noise_stddev) ** 2
 
 
-def measured(predictor: Predictor, tasks: Tasks) -> Measured:
+def measured(posterior: Posterior, tasks: Tasks) -> Measured:
     """The tasks' targets. A censored one is a draw beyond its limit, given the task's rows."""
     y, extras = _columns(tasks.y.numpy()), {k: v.numpy() for k, v in tasks.extras.items()}
     counts = _columns(extras["observed"]) if "observed" in extras else np.ones(y.shape, bool)
     if "weights" in extras:
         counts = counts & (extras["weights"] > 0)[:, None]
     if "censored" in extras and extras["censored"].any():
-        drawn = predictor.condition(tasks, None, False, 0).predict(tasks).sample(64, seed=0)
+        drawn = posterior.condition(tasks).predict(tasks).sample(64, seed=0)
         drawn = drawn.reshape(-1, *y.shape)
         is_beyond = extras["censored"][:, None] * (drawn - y) > 0
         first = np.take_along_axis(drawn, is_beyond.argmax(0)[None], 0)[0]

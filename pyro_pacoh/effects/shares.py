@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..posterior.predictor import Predictor
+from ..posterior.posterior import Posterior
 from ..tasks import Tasks
 from .explanation import Estimate
 from .outputs import before_context, expected, measured, noise_variance, row_weights, thinned
@@ -12,17 +12,17 @@ _MOST_TASKS, _MOST_POINTS = 300, 40
 _RESAMPLES = 1000
 
 
-def variance_shares(predictor: Predictor, tasks: Tasks) -> list[dict[str, Estimate]]:
+def variance_shares(posterior: Posterior, tasks: Tasks) -> list[dict[str, Estimate]]:
     """For each output, an analysis of variance in which the model says how much is noise.
 
     The intervals come from resampling whole tasks.
     """
     tasks = thinned(tasks, _MOST_TASKS, _MOST_POINTS)
-    y, counts = measured(predictor, tasks)
-    adapted = predictor.condition(tasks, None, False, 0).predict(tasks)
+    y, counts = measured(posterior, tasks)
+    adapted = posterior.condition(tasks).predict(tasks)
     misfit = (y - expected(adapted, tasks.schema)) ** 2
     noise = misfit if adapted.kind == "point" else noise_variance(adapted, tasks.schema)
-    columns = np.stack([y, before_context(predictor, tasks), noise, misfit])
+    columns = np.stack([y, before_context(posterior, tasks), noise, misfit])
     # Counts differ by their exposure or trials alone, so it is their rates that are analysed.
     for role in {"exposure", "trials"} & tasks.extras.keys():
         sizes = tasks.extras[role].numpy()[:, None]

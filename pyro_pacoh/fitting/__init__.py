@@ -3,6 +3,6 @@
 from .chains import Options, target_of
 from .quality import warn_if_poor
 from .refitting import refit
-from .start import Choices, digest, fit, resume
+from .start import Choices, fit, resume
 
-__all__ = ["Choices", "Options", "digest", "fit", "refit", "resume", "target_of", "warn_if_poor"]
+__all__ = ["Choices", "Options", "fit", "refit", "resume", "target_of", "warn_if_poor"]

@@ -1,7 +1,7 @@
 """Running a fit's chains from where they stand, and pooling them."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,10 +20,10 @@ from ..model.evidence import LEAST_SAMPLE_SIZE
 from ..model.views import MetaTarget
 from ..posterior import storage
 from ..posterior.archive import check_folder
-from ..posterior.fingerprints import remember
 from ..posterior.fit import Fit
-from ..posterior.guards import UNFINISHED, is_finished
-from ..posterior.scores import as_episodes
+from ..posterior.posterior import Posterior
+from ..posterior.scores import as_episodes, evaluate
+from ..posterior.training import Training
 from ..runtime.isolation import child_seed, isolated
 from ..runtime.jobs import finished
 from ..tasks import Episodes, Tasks
@@ -33,6 +33,9 @@ from .sharding import averaged, own_shard
 from .units import warn_of_units
 
 _TASKS_TO_CHECK = 64
+
+# Saves the fit so far.
+Checkpoint = Callable[[Fit], None] | None
 
 
 @dataclass(frozen=True)
@@ -63,95 +66,109 @@ class _Reached(NamedTuple):
     is_cut: bool  # by Ctrl-C
 
 
-def advance(posterior: Fit, options: Options) -> Fit:
-    """Train each chain of a posterior that has its tasks."""
-    if posterior.method.is_sampler and options.validation is not None:
-        raise InputError("NUTS has no best step to stop at. Leave out validation=.")
+def run(start: Fit, training: Training, options: Options) -> Posterior:
+    """The posterior of one model, whose chains go on from `start`."""
     if options.validation is not None:
         episodes = as_episodes(options.validation, None, "random", 0)
-        posterior, options = remember(posterior, *episodes), replace(options, validation=episodes)
-    if options.distributed and own_shard(posterior.batch_size).rank:
-        options = replace(options, progress=False, checkpoint=None)
-    posterior = _marked(posterior, is_cut=False)
+        conformed = Episodes(*map(Posterior.of(start).conformed, episodes))
+        training = training.having_seen("validate", conformed)
+
+    def checkpoint(fit: Fit) -> None:
+        storage.save(Posterior.of(fit, training=training), cast(str, options.checkpoint))
+
+    fit = advance(start, options, None if options.checkpoint is None else checkpoint)
+    return Posterior.of(fit, training=training)
+
+
+def advance(fit: Fit, options: Options, checkpoint: Checkpoint = None) -> Fit:
+    """Train each chain of a fit that has its tasks."""
+    if fit.method.is_sampler and options.validation is not None:
+        raise InputError("NUTS has no best step to stop at. Leave out validation=.")
+    if options.validation is not None:
+        options = replace(options, validation=as_episodes(options.validation, None, "random", 0))
+    if options.distributed and own_shard(fit.batch_size).rank:
+        options, checkpoint = replace(options, progress=False), None
+    fit = replace(fit, is_cut=False)
     try:
-        for position, (state, history, is_cut) in _trained(posterior, options):
-            posterior = _with_chain(posterior, position, state, history)
+        for position, (state, history, is_cut) in _trained(fit, options, checkpoint):
+            fit = _with_chain(fit, position, state, history)
             if is_cut:
-                return _interrupted(posterior, state.step)
+                return _interrupted(fit, state.step)
     except KeyboardInterrupt:  # while waiting for other processes
-        if not posterior.chains[0].state.step:
+        if not fit.chains[0].state.step:
             raise
-        return _interrupted(posterior, posterior.steps)
-    if all(posterior.method.has_converged(chain.state) for chain in posterior.chains):
-        posterior = replace(posterior, schedule=replace(posterior.schedule, steps=posterior.steps))
-    posterior = _checked(with_best_adaptation(posterior, options.validation))
-    if options.checkpoint is not None:  # early stopping may have gone back to an earlier state
-        storage.save(posterior, options.checkpoint)
-    return posterior
+        return _interrupted(fit, fit.steps)
+    if all(fit.method.has_converged(chain.state) for chain in fit.chains):
+        fit = replace(fit, schedule=replace(fit.schedule, steps=fit.steps))
+    fit = _checked(with_best_adaptation(fit, options.validation))
+    if checkpoint:  # early stopping may have gone back to an earlier state
+        checkpoint(fit)
+    return fit
 
 
 def target_of(
-    posterior: Fit,
+    fit: Fit,
     method: Method,
     frame: tuple[Tensor, Tensor],
     distributed: bool = False,
 ) -> Target:
     """The density that `method` works on, for a posterior that has its tasks."""
-    objective, model = posterior.objective, posterior.model
+    objective, model = fit.objective, fit.model
     capabilities = model.data.capabilities
-    # A few draws miss a skewed posterior's tail, and over many tasks that bias moves φ.
+    # A few draws miss a skewed fit's tail, and over many tasks that bias moves φ.
     if capabilities.evidence and not capabilities.grows and model.hypotheses.size() == 1:
         objective = objective.for_fixed_noise()
     meta = MetaTarget(
         model,
-        cast(Tasks, posterior.tasks),
+        cast(Tasks, fit.tasks),
         objective,
-        posterior.temperatures,
-        posterior.batch_size,
+        fit.temperatures,
+        fit.batch_size,
         fixed_noise=method.needs_fixed_target,
-        shard=own_shard(posterior.batch_size) if distributed else None,
+        shard=own_shard(fit.batch_size) if distributed else None,
     )
     target = Target.of(meta, frame, vectorize=model.hypotheses.can_vectorize)
     target = replace(target, points=len(meta.tasks.x))
     return averaged(target) if distributed else target
 
 
-def _trained(posterior: Fit, options: Options) -> Iterator[tuple[int, _Reached]]:
+def _trained(fit: Fit, options: Options, checkpoint: Checkpoint) -> Iterator[tuple[int, _Reached]]:
     """Each chain's position and what it reached, as they come."""
-    positions = range(len(posterior.chains))
-    if options.checkpoint is not None or options.distributed:
+    positions = range(len(fit.chains))
+    if checkpoint or options.distributed:
         for position in positions:  # in turn, since each checkpoint holds the earlier chains
-            reached = _train(posterior, position, options)
-            posterior = _with_chain(posterior, position, reached.state, reached.history)
+            reached = _train(fit, position, options, checkpoint)
+            fit = _with_chain(fit, position, reached.state, reached.history)
             yield position, reached
         return
     is_remote = options.executor is not None
     own = replace(options, progress=options.progress and not is_remote, executor=None)
-    jobs = [(posterior, position, own) for position in positions]
+    jobs = [(fit, position, own) for position in positions]
     label = "chains" if options.progress and is_remote else None
     yield from finished(_train, jobs, options.executor, label)
 
 
-def _interrupted(posterior: Fit, step: int) -> Fit:
-    caveat = "any warm-up is no posterior, and " * posterior.method.is_sampler
+def _interrupted(fit: Fit, step: int) -> Fit:
+    caveat = "any warm-up is no posterior, and " * fit.method.is_sampler
     warn(
-        f"The fit was interrupted at step {step} of {posterior.schedule.steps}. This is the result "
+        f"The fit was interrupted at step {step} of {fit.schedule.steps}. This is the result "
         f"so far; {caveat}resume() goes on."
     )
-    return replace(_marked(posterior, is_cut=True), interrupted=True)
+    return replace(fit, is_cut=True, interrupted=True)
 
 
-def _train(posterior: Fit, position: int, options: Options) -> _Reached:
-    start, count = posterior.chains[position], len(posterior.chains)
-    episodes, path = options.validation, options.checkpoint
+def _train(fit: Fit, position: int, options: Options, checkpoint: Checkpoint = None) -> _Reached:
+    start, count = fit.chains[position], len(fit.chains)
+    episodes = options.validation
 
     def validate(chain: Approximation) -> float:
-        alone = _with_priors(replace(posterior, chains=(chain,)))
-        return alone.evaluate(cast(Episodes, episodes)).goodness
+        alone = _with_priors(replace(fit, chains=(chain,)))
+        return evaluate(Posterior.of(alone), cast(Episodes, episodes)).goodness
 
     def save(chain: Approximation) -> None:
-        so_far = _with_chain(posterior, position, chain.state, chain.history)
-        storage.save(_marked(so_far, is_cut=True), cast(str, path))
+        so_far = _with_chain(fit, position, chain.state, chain.history)
+        assert checkpoint
+        checkpoint(replace(so_far, is_cut=True))
 
     label = start.method.name + f" {position + 1}/{count}" * (count > 1)
     watch = Watch(
@@ -159,56 +176,49 @@ def _train(posterior: Fit, position: int, options: Options) -> _Reached:
         options.stop_after,
         None if episodes is None else validate,
         options.patience,
-        None if path is None else save,
+        save if checkpoint else None,
     )
-    seed = child_seed(posterior.seed, position)
+    seed = child_seed(fit.seed, position)
     with isolated(seed):
         frame = start.centre, start.spread
-        target = target_of(posterior, start.method, frame, options.distributed)
+        target = target_of(fit, start.method, frame, options.distributed)
         try:
-            reached, is_cut = train(start, target, posterior.schedule, seed, watch), False
+            reached, is_cut = train(start, target, fit.schedule, seed, watch), False
         except Interrupted as interruption:
             reached, is_cut = interruption.approximation, True
     return _Reached(reached.state, reached.history, is_cut)
 
 
-def _with_chain(posterior: Fit, position: int, state: State, history: History) -> Fit:
-    chains = list(posterior.chains)
+def _with_chain(fit: Fit, position: int, state: State, history: History) -> Fit:
+    chains = list(fit.chains)
     chains[position] = replace(chains[position], state=state, history=history)
-    return _with_priors(replace(posterior, chains=tuple(chains), interrupted=False))
+    return _with_priors(replace(fit, chains=tuple(chains), interrupted=False))
 
 
-def _marked(posterior: Fit, is_cut: bool) -> Fit:
-    """Record a run that was cut short, which its steps alone do not tell from an early stop."""
-    stale = (UNFINISHED, "effects/", "calibration/")
-    records = {name: each for name, each in posterior.records.items() if not name.startswith(stale)}
-    return replace(posterior, records=records | ({UNFINISHED: np.ones(1, bool)} if is_cut else {}))
-
-
-def _with_priors(posterior: Fit) -> Fit:
+def _with_priors(fit: Fit) -> Fit:
     """Fix the priors that predictions will mix. No particle is left out."""
-    begun = tuple(chain for chain in posterior.chains if chain.state.step) or posterior.chains
-    particles = posterior.method.particles * len(begun)
-    with isolated(posterior.seed):
-        usual = posterior.model.defaults(cast(Tasks, posterior.tasks)).priors
+    begun = tuple(chain for chain in fit.chains if chain.state.step) or fit.chains
+    particles = fit.method.particles * len(begun)
+    with isolated(fit.seed):
+        usual = fit.model.defaults(cast(Tasks, fit.tasks)).priors
         count = max(usual, particles)
         priors = [chain.representatives(-(-count // len(begun))) for chain in begun]
-    return replace(posterior, priors=torch.cat(priors)[:count])
+    return replace(fit, priors=torch.cat(priors)[:count])
 
 
-def _checked(posterior: Fit) -> Fit:
+def _checked(fit: Fit) -> Fit:
     """Record the estimator's effective sample size, and warn if it is too low to trust."""
-    evidence, tasks = posterior.objective.estimator_of_evidence, cast(Tasks, posterior.tasks)
-    if is_finished(posterior):
-        warn_of_units(posterior, tasks)
-        warn_of_dispersion(posterior, tasks)
+    evidence, tasks = fit.objective.estimator_of_evidence, cast(Tasks, fit.tasks)
+    if fit.is_finished:
+        warn_of_units(fit, tasks)
+        warn_of_dispersion(fit, tasks)
     if evidence is None or evidence.is_exact:
-        return posterior
+        return fit
     chosen = np.unique(np.linspace(0, len(tasks) - 1, _TASKS_TO_CHECK).astype(int))
-    sample_size = np.median(posterior.evidence(tasks[chosen]).sample_size, 0)
-    if np.median(sample_size) < LEAST_SAMPLE_SIZE:
+    sample_size = float(np.median(np.median(fit.evidence(tasks[chosen]).sample_size, 0)))
+    if sample_size < LEAST_SAMPLE_SIZE:
         warn(
-            f"The evidence rests on about {np.median(sample_size):.1f} effective draws a task, so "
+            f"The evidence rests on about {sample_size:.1f} effective draws a task, so "
             f"it is too low and the prior may be off. {evidence.advice}"
         )
-    return replace(posterior, records={**posterior.records, "sample_size": sample_size})
+    return replace(fit, sample_size=sample_size)

@@ -7,7 +7,8 @@ from typing import cast
 import pandas as pd
 
 from ..posterior.fit import Fit
-from ..posterior.guards import is_finished
+from ..posterior.posterior import Posterior
+from ..posterior.scores import evaluate
 from ..runtime.isolation import isolated
 from ..tasks import Episodes, Tasks
 from ..tasks.splitting import spaced
@@ -15,24 +16,24 @@ from ..tasks.splitting import spaced
 _MOST_POINTS, _MOST_OF_A_CLASS = 1000, 6
 
 
-def with_best_adaptation(posterior: Fit, validation: Tasks | Episodes | None) -> Fit:
+def with_best_adaptation(fit: Fit, validation: Tasks | Episodes | None) -> Fit:
     """Try the model's bolder adaptations in turn, for as long as the log probability rises.
 
     They are scored on the validation episodes, or else on some of the training tasks.
     """
-    model, best = posterior.model, replace(posterior, chosen_adaptation=None)
-    tasks = cast(Tasks, posterior.tasks)
+    model, best = fit.model, replace(fit, chosen_adaptation=None)
+    tasks = cast(Tasks, fit.tasks)
     with isolated(0):
         bolder = model.bolder_adaptations(tasks)
         if not bolder or best.adaptation(None) != model.default_adaptation():
             return best
-    episodes = validation or _halved(tasks)
-    if not is_finished(posterior) or not cast(Episodes, episodes).query.sizes.any():
+    episodes = cast(Episodes, validation or _halved(tasks))
+    if not fit.is_finished or not episodes.query.sizes.any():
         return best
-    score = best.evaluate(episodes).goodness
+    score = evaluate(Posterior.of(best), episodes).goodness
     for adaptation in bolder:
-        trial = replace(posterior, chosen_adaptation=adaptation)
-        previous, score = score, trial.evaluate(episodes).goodness
+        trial = replace(fit, chosen_adaptation=adaptation)
+        previous, score = score, evaluate(Posterior.of(trial), episodes).goodness
         if not score > previous:
             break
         best = trial

@@ -5,6 +5,7 @@ import numpy as np
 from ..errors import ReliabilityWarning, warn
 from ..families.likelihoods import Binomial
 from ..posterior.fit import Fit
+from ..posterior.posterior import Posterior
 from ..tasks import Tasks
 from ..tasks.splitting import spaced
 
@@ -15,12 +16,12 @@ _MOST_RATIO = 3.0
 _LEAST_VARIANCE = 1.0  # below it a residual takes too few values for that median to hold
 
 
-def warn_of_dispersion(posterior: Fit, tasks: Tasks) -> None:
+def warn_of_dispersion(fit: Fit, tasks: Tasks) -> None:
     """Warn if rows lie far from their own task's fit, by the measure of their trials."""
-    if posterior.model.likelihood != Binomial() or "censored" in tasks.extras:
+    if fit.model.likelihood != Binomial() or "censored" in tasks.extras:
         return
     some = tasks[spaced(len(tasks), _TASKS)].split_points(_POINTS).context
-    fitted = posterior.condition(some, None, False, 0).predict(some)
+    fitted = Posterior.of(fit).condition(some).predict(some)
     y, variance = some.y.numpy().reshape(len(some.y), -1), np.square(fitted.stddev)
     mean, variance = fitted.mean.reshape(y.shape), variance.reshape(y.shape)
     counts = variance >= _LEAST_VARIANCE

@@ -8,10 +8,9 @@ import numpy as np
 
 from ..errors import InputError
 from ..model.base import check_training_tasks
-from ..posterior.fit import Fit
 from ..posterior.guards import warn_of_outliers
-from ..posterior.scores import Scores, as_episodes
-from ..posterior.stack import Stack
+from ..posterior.posterior import Posterior
+from ..posterior.scores import Scores, as_episodes, evaluate
 from ..runtime.isolation import child_seed
 from ..runtime.jobs import uninterrupted
 from ..settings import check_count
@@ -77,7 +76,7 @@ def checked(options: Options) -> Options:
     return options
 
 
-def fit_quietly(options: Options, tasks: Tasks, seed: int) -> Fit:
+def fit_quietly(options: Options, tasks: Tasks, seed: int) -> Posterior:
     """One fit of a loop of fits. A seed among the options takes precedence."""
     given = {"seed": seed, "progress": False, **options}
     model = given.pop("model")
@@ -97,28 +96,29 @@ def split_options(given: Options) -> tuple[Choices, chains.Options]:
 def fit_and_score(options: Options, split: Split, level: float) -> Scores:
     """The job of one fold."""
     posterior = fit_quietly(options, split.train, split.seed)
-    return posterior.evaluate(split.test, level=level, seed=split.seed)
+    return evaluate(posterior, split.test, level, seed=split.seed)
 
 
-def options_of(posterior: Fit, count: int) -> dict[str, Any]:
+def options_of(posterior: Posterior, count: int) -> dict[str, Any]:
     """The options that repeat a fit, as one chain, on `count` tasks of the same weight."""
-    if isinstance(posterior, Stack):
-        return {**posterior.choices, "model": posterior.learner, "chains": None}
-    temperatures, schedule, data = posterior.temperatures, posterior.schedule, posterior.model.data
-    method = posterior.method
+    if stacking := posterior.stacking:
+        return {**stacking.choices, "model": stacking.learner, "chains": None}
+    earlier = posterior.leading_fit
+    temperatures, schedule, data = earlier.temperatures, earlier.schedule, earlier.model.data
+    method = earlier.method
     return {
-        "model": posterior.model,
+        "model": earlier.model,
         "method": "vi" if method.name == "draws" else method,  # a saved autoguide
-        "objective": posterior.objective,
+        "objective": earlier.objective,
         "lam": temperatures.lam * count / temperatures.tasks,
         "beta": temperatures.beta,
         "steps": None if method.stops_itself else schedule.steps,
         "stop_after": None
         if method.needs_fixed_target
-        else max(1, *(c.state.step for c in posterior.chains)),
+        else max(1, *(c.state.step for c in earlier.chains)),
         "learning_rate": schedule.learning_rate,
         "decay": schedule.decay,
-        "batch_size": None if method.needs_fixed_target else posterior.batch_size,
+        "batch_size": None if method.needs_fixed_target else earlier.batch_size,
         "chains": 1,
         "dtype": data.dtype,
         "device": data.device,

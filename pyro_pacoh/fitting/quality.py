@@ -11,7 +11,7 @@ from ..inference.nuts import NUTS
 from ..inference.target import Target
 from ..model.objectives import PACOH, Objective
 from ..posterior.fit import Fit
-from ..posterior.stack import Stack
+from ..posterior.posterior import Posterior
 from ..runtime.isolation import isolated
 from ..tasks import Tasks
 from .chains import target_of
@@ -39,34 +39,25 @@ def needs_a_sampler(posterior: Fit) -> bool:
         return posterior.model.defaults(cast(Tasks, posterior.tasks)).affords_a_sampler
 
 
-def warn_if_poor(posterior: Fit) -> Fit:
-    """The fit, after a warning if its run is complete but its approximation is not good."""
-    if isinstance(posterior, Stack):
-        return _warn_of_members(posterior)
-    is_complete = posterior.steps >= posterior.schedule.steps
-    was_validated = "validation" in posterior.chains[0].history
-    if is_complete and not was_validated:
+def warn_if_poor(posterior: Posterior) -> Posterior:
+    """The posterior, after a warning if a run is complete but its approximation is not good."""
+    stacking = posterior.stacking
+    # Held-out tasks vouch for a learner's own settings, but not for those that the user chose.
+    if stacking and not stacking.choices.keys() & {"method", "steps", "learning_rate"}:
+        return posterior
+    for name in posterior.used:
+        fit = posterior.fits[name]
+        if fit.steps < fit.schedule.steps or "validation" in fit.chains[0].history:
+            continue
         try:
             with isolated(0):
-                caveat = _caveat(posterior, cast(Tasks, posterior.tasks))
+                caveat = _caveat(fit, cast(Tasks, fit.tasks))
         except KeyboardInterrupt:  # the fit itself is whole, and must not be lost
             return replace(posterior, interrupted=True)
         if caveat:
-            warn(caveat, ApproximationWarning)
+            warn(f"Of the member {name!r}: " * bool(stacking) + caveat, ApproximationWarning)
+            break
     return posterior
-
-
-def _warn_of_members(stack: Stack) -> Stack:
-    """Held-out tasks vouch for the members' own settings, but not for those that the user chose."""
-    if stack.choices.keys() & {"method", "steps", "learning_rate"}:
-        for name in stack.weights.index[stack.weights > 0]:
-            member = stack.members[name]
-            with isolated(0):
-                caveat = _caveat(member, cast(Tasks, member.tasks))
-            if caveat:
-                warn(f"Of the member {name!r}: {caveat}", ApproximationWarning)
-                break
-    return stack
 
 
 def _caveat(posterior: Fit, tasks: Tasks) -> str | None:

@@ -7,7 +7,6 @@ tasks, scaled so that the average over the processes is the whole target.
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as group
 from torch import Tensor
@@ -29,11 +28,11 @@ def own_shard(batch_size: int) -> Shard:
     return shard
 
 
-def agreed_seed(seed: int, digest: np.ndarray) -> int:
+def agreed_seed(seed: int, digest: str) -> int:
     """The first process's seed, once it is clear that all have the same tasks."""
     _check_group()
     found: list[Any] = [None] * group.get_world_size()
-    group.all_gather_object(found, (seed, digest.tobytes()))
+    group.all_gather_object(found, (seed, digest))
     if len({theirs for _, theirs in found}) > 1:
         raise InputError(
             "The processes were given different tasks. Give each all of them; the fit shares out "

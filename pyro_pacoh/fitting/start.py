@@ -1,13 +1,11 @@
 """Starting a fit: the model, the objective and the method, put together with their defaults."""
 
-import hashlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, cast
 
-import numpy as np
 import torch
 
 from ..errors import InputError, ModelError
@@ -20,15 +18,15 @@ from ..model.base import Model
 from ..model.defaults import is_small
 from ..model.objectives import Objective, objective_named
 from ..model.temperatures import Temperatures
-from ..posterior.fingerprints import remember
 from ..posterior.fit import Fit
-from ..posterior.guards import extents
+from ..posterior.posterior import Posterior
+from ..posterior.training import Training, digest
 from ..runtime.devices import check_computes
 from ..runtime.isolation import child_seed, chosen_seed, isolated
 from ..settings import Settings, check_count
 from ..tasks import Scaling, Tasks
 from ..tasks.names import listing
-from .chains import Options, advance, target_of
+from .chains import Options, run, target_of
 from .quality import has_smooth_density, needs_a_sampler, warn_if_poor, whole_target
 from .sharding import agreed_seed
 
@@ -57,8 +55,8 @@ class Learner(Settings, ABC):
     """What `fit` takes in place of a model: it chooses and fits models of its own."""
 
     @abstractmethod
-    def fit(self, tasks: Tasks, choices: Choices, options: Options) -> Fit:
-        """The fit."""
+    def fit(self, tasks: Tasks, choices: Choices, options: Options) -> Posterior:
+        """The mixture of the models that it chose."""
 
     @property
     @abstractmethod
@@ -70,14 +68,17 @@ class Learner(Settings, ABC):
         """The same settings with these in their place."""
 
 
-def fit(model: Model | Learner, tasks: Tasks, choices: Choices, options: Options) -> Fit:
+def fit(model: Model | Learner, tasks: Tasks, choices: Choices, options: Options) -> Posterior:
     """Start the chains and run them."""
     if isinstance(model, Learner):
         return model.fit(tasks, choices, options)
-    found = advance(prepare(model, tasks, choices, options), options)
-    if choices.method is None and needs_a_sampler(found):
-        choices = replace(choices, method="nuts", seed=found.seed)
-        return advance(prepare_bound(found.model, tasks, choices, options), options)
+    start = prepare(model, tasks, choices, options)
+    tasks = cast(Tasks, start.tasks)
+    training = Training.of(tasks, choices.scaling)
+    found = run(start, training, options)
+    if choices.method is None and needs_a_sampler(found.leading_fit):
+        choices = replace(choices, method="nuts", seed=start.seed)
+        return run(prepare_bound(start.model, tasks, choices, options), training, options)
     return found
 
 
@@ -96,6 +97,7 @@ def prepare(model: Model, tasks: Tasks, choices: Choices, options: Options) -> F
 def prepare_bound(model: Model, tasks: Tasks, choices: Choices, options: Options) -> Fit:
     """`prepare` for a model that is bound already. It fills in the model's defaults."""
     scaling, seed = choices.scaling, chosen_seed(choices.seed)
+    source: Any = "training tasks" if scaling is None else "user"
     check_computes(model.data.device)
     if options.distributed:
         seed = agreed_seed(seed, digest(tasks))
@@ -128,14 +130,8 @@ def prepare_bound(model: Model, tasks: Tasks, choices: Choices, options: Options
             seed,
             chains=(),
             priors=torch.empty(0),
-            records={
-                "size_range": np.array([tasks.sizes.min(), tasks.sizes.max()]),
-                "digest": digest(tasks),
-                "fixed_scaling": np.array([scaling is not None]),
-                "fixed_facts": np.array([isinstance(scaling, Tasks)]),
-                **extents(tasks),
-            },
             tasks=tasks,
+            scaled_by="other tasks" if isinstance(scaling, Tasks) else source,
         )
         target = replace(target_of(posterior, method, (centre, spread)), jitter=defaults.jitter)
         seeds = (child_seed(seed, chain) for chain in range(chains))
@@ -143,34 +139,36 @@ def prepare_bound(model: Model, tasks: Tasks, choices: Choices, options: Options
         if method.is_movable and is_small(size, defaults.work) and is_vague(spread):
             whole = whole_target(posterior, (centre, spread))
             starts = tuple(near_the_mode(each, whole, i > 0) for i, each in enumerate(starts))
-    if isinstance(scaling, Tasks):
-        posterior = remember(posterior, scaling)
-    return remember(replace(posterior, chains=starts), tasks)
+    return replace(posterior, chains=starts)
 
 
-def resume(posterior: Fit, tasks: Tasks | None, given: Mapping[str, Any]) -> Fit:
+def resume(posterior: Posterior, tasks: Tasks | None, given: Mapping[str, Any]) -> Posterior:
     """See `HyperPosterior.resume`."""
-    known = [field.name for field in fields(Options)]
+    known, start = [field.name for field in fields(Options)], posterior.leading_fit
     if unknown := [name for name in given if name not in known]:
         raise InputError(
             f"resume cannot set {listing(unknown)}, since a fit keeps the settings and the "
-            f"schedule of {posterior.schedule.steps:,} steps that it began with. For others, call "
+            f"schedule of {start.schedule.steps:,} steps that it began with. For others, call "
             f"fit again. The options here are {', '.join(known)}."
         )
-    options = Options(**given)
-    if posterior.steps >= posterior.schedule.steps:
-        return posterior
-    if posterior.method.is_sampler and posterior.chains[0].state.tuning is None:
-        raise InputError("This file does not hold the sampler's tuning. Fit again.")
-    tasks = posterior.tasks if tasks is None else posterior.conformed(tasks)
-    if tasks is None:
-        raise InputError("A saved prior holds no training data. Pass the tasks: resume(tasks).")
-    if not np.array_equal(digest(tasks), posterior.records["digest"]):
+    options, stacking = Options(**given), posterior.stacking
+    if tasks is not None and not posterior.training.is_of(posterior.conformed(tasks)):
         raise InputError(
-            "These are not the tasks that the fit began with. Pass those, in the same order, or "
-            "start a new fit."
+            "These are not the tasks that the fit began with. Pass those, in the same order; to "
+            "learn from other tasks, use refit."
         )
-    return warn_if_poor(advance(replace(posterior, tasks=tasks), options))
+    if stacking.is_complete if stacking else start.steps >= start.schedule.steps:
+        return posterior
+    posterior = posterior.with_tasks(tasks)
+    if posterior.tasks is None:
+        raise InputError("A saved prior holds no training data. Pass the tasks: resume(tasks).")
+    if stacking:
+        choices = Choices(**stacking.choices, seed=start.seed)
+        return warn_if_poor(stacking.learner.fit(posterior.tasks, choices, options))
+    if start.method.is_sampler and start.chains[0].state.tuning is None:
+        raise InputError("This file does not hold the sampler's tuning. Fit again.")
+    training = posterior.training.forgetting("calibrate")
+    return warn_if_poor(run(posterior.leading_fit, training, options))
 
 
 def _is_open(choices: Choices, options: Options) -> bool:
@@ -201,13 +199,3 @@ def _batch_size(
     if (asked or count) < count:
         raise ModelError(f'{name} needs all tasks in a step. Leave out batch_size, or use "svgd".')
     return count
-
-
-def digest(tasks: Tasks) -> np.ndarray:
-    """A hash by which a fit knows its training tasks again."""
-    digest = hashlib.sha256()
-    parts: list[Any] = [tasks.offsets, tasks.x, tasks.y, tasks.covariates]
-    for part in parts + [tasks.extras[name] for name in sorted(tasks.extras)]:
-        for start in range(0, len(part), 4096):  # few-shot tasks gather their images on demand
-            digest.update(np.ascontiguousarray(part[start : start + 4096]).tobytes())
-    return np.frombuffer(digest.digest(), np.uint8)

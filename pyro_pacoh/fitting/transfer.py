@@ -44,7 +44,7 @@ def check_columns(earlier: Schema, schema: Schema) -> None:
 def carried_scaling(earlier: Fit, model: Model) -> tuple[Scaling, bool]:
     """The earlier units wherever they still suit `model`'s data, and whether they all do."""
     old, new = earlier.model.data, model.data
-    is_fixed, parts, is_whole = earlier.records["fixed_scaling"].item(), [], True
+    is_fixed, parts, is_whole = earlier.scaled_by != "training tasks", [], True
     for (before, old_shift, old_scale), (after, shift, scale) in zip(
         _units(old), _units(new), strict=True
     ):

@@ -20,15 +20,15 @@ _MOST_SHIFT, _MOST_FACTOR = 2.0, 10.0
 _FAR_LARGER, _FAR_SMALLER = 3.0, 30.0
 
 
-def warn_of_units(posterior: Fit, tasks: Tasks) -> None:
+def warn_of_units(fit: Fit, tasks: Tasks) -> None:
     """Warn if the learned prior misses the targets, and the hyper-prior hardly reaches them.
 
     The first alone may be a fit of too few steps, and the second a vague hyper-prior.
     """
-    model, schema, scaling = posterior.model, posterior.schema, posterior.model.data.scaling
+    model, schema, scaling = fit.model, fit.schema, fit.model.data.scaling
     is_centred = scaling.y_shift.any() or scaling.x_shift.any()
-    is_standardised = is_centred and not posterior.records["fixed_scaling"].item()
-    if is_standardised or schema.classes or posterior.objective.estimator_of_evidence is None:
+    is_standardised = is_centred and fit.scaled_by == "training tasks"
+    if is_standardised or schema.classes or fit.objective.estimator_of_evidence is None:
         return
     some = tasks[spaced(len(tasks), _TASKS)]
     size = _POINTS if model.hypotheses.can_pad else min(_POINTS, int(some.sizes.min()))
@@ -41,8 +41,8 @@ def warn_of_units(posterior: Fit, tasks: Tasks) -> None:
 
     # A model that cannot simulate its targets cannot be checked in this way.
     with suppress(PacohError, RuntimeError, ValueError), isolated(0), torch.no_grad():
-        chosen = torch.arange(_DRAWS) % len(posterior.priors)
-        after = simulated({name: value[chosen] for name, value in posterior.phis.items()})
+        chosen = torch.arange(_DRAWS) % len(fit.priors)
+        after = simulated({name: value[chosen] for name, value in fit.phis.items()})
         y = some.y.numpy().reshape(len(some.y), -1)
         observed = some.extras.get("observed", torch.ones(y.shape, dtype=torch.bool)).numpy()
         for k, own in enumerate(observed.reshape(y.shape).T):

@@ -1,19 +1,20 @@
 """An adapted `GP` or `Linear` as a model for BoTorch's acquisition functions."""
 
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from ..errors import InputError, ModelError
+from ..errors import InputError, ModelError, warn
 from ..families.conditioned import Conditioned
 from ..families.processes import jitter
 from ..posterior.task import TaskPosterior, check_adapted
 from ..runtime.isolation import isolated
 from ..runtime.tracing import Sites
 from ..tasks import Batch
+from ..tasks.names import listing
 
 try:
     from botorch.models.model import Model
@@ -26,8 +27,8 @@ except ImportError as error:
 class BoTorchModel(Model):
     """The Gaussian with the mean and covariance of an adapted task's function, in the data's units.
 
-    The task's own posterior is a mixture over priors, and perhaps skewed and heavy-tailed. Its
-    means and variances are kept exactly; under a warp, correlations are those before the warp.
+    The task's own posterior is a mixture over members and priors, perhaps skewed and heavy-tailed.
+    Its means and variances are kept exactly; under a warp, correlations are those before the warp.
     The result is differentiable in the inputs, so `optimize_acqf` works. After new observations,
     wrap `adapted.add(x, y)`. Acquisition functions that fantasise are not supported.
 
@@ -43,18 +44,18 @@ class BoTorchModel(Model):
     def __init__(self, adapted: TaskPosterior) -> None:
         super().__init__()
         check_adapted(adapted)
-        _, task, log_weights = adapted.gibbs.groups[0]
-        if not isinstance(task, Conditioned) or not task.model.is_exact or task.model.latent_shape:
-            raise ModelError(
-                "BoTorchModel needs a GP or Linear with Gaussian noise and one target, adapted "
-                "exactly. For other models, choose by predict(x).quantile or .sample."
-            )
-        if task.model.has_remainder:
-            raise ModelError(
-                "BoTorchModel takes inputs alone, with no pooled levels or gaps. Make the tasks "
-                "without pooled= and keep_missing=, or choose by predict(x).quantile or .sample."
-            )
-        self._task, self._shares = task, log_weights[:, 0].exp()
+        self._members: list[tuple[Conditioned, Tensor]] = []
+        obstacles, mixture = {}, adapted.adapted
+        for (name, gibbs), share in zip(mixture.members.items(), mixture.shares[:, 0], strict=True):
+            _, task, log_weights = gibbs.groups[0]
+            if share and (obstacle := _obstacle(task)):
+                obstacles[name] = obstacle
+            elif share:
+                self._members.append((cast(Conditioned, task), share * log_weights[:, 0].exp()))
+        if not self._members:
+            raise ModelError(next(iter(obstacles.values())))
+        if obstacles:
+            warn(f"The members {listing(obstacles)} have no Gaussian form, and are left out.")
 
     @property
     def num_outputs(self) -> int:
@@ -72,7 +73,7 @@ class BoTorchModel(Model):
         posterior_transform: Any = None,
     ) -> Posterior:
         """The joint distribution at X, (..., q, d), whose categories are given as indicators."""
-        data = self._task.model.data
+        data = self._members[0][0].model.data
         if X.dim() < 2 or X.shape[-1:] != data.schema.x_shape:
             raise InputError(
                 f"X has shape {tuple(X.shape)}, but must be (..., points, "
@@ -83,40 +84,60 @@ class BoTorchModel(Model):
                 "The model has one output and knows its own noise. Leave out output_indices, and "
                 "give True or False as observation_noise."
             )
-        scaling, wants_gradient = data.scaling, torch.is_grad_enabled()
-        x = ((X - scaling.x_shift.to(X.device)) / scaling.x_scale.to(X.device)).to(**data.like)
+        wants_gradient = torch.is_grad_enabled()
         with isolated(0), torch.set_grad_enabled(wants_gradient):
-            mean, covariance = self._moments(x, observation_noise)
-        shift, scale = float(scaling.y_shift), float(scaling.y_scale)
-        normal = MultivariateNormal((shift + scale * mean).to(X), (scale**2 * covariance).to(X))
+            parts = [_moments(task, X, observation_noise) for task, _ in self._members]
+        means, covariances = map(torch.cat, zip(*parts, strict=True))
+        shares = torch.cat([shares.to(X) for _, shares in self._members])
+        shares = shares / shares.sum()
+        # The law of total covariance.
+        mean = torch.tensordot(shares, means, 1)
+        between = (means - mean)[..., None] * (means - mean)[..., None, :]
+        normal = MultivariateNormal(mean, torch.tensordot(shares, covariances + between, 1))
         posterior = GPyTorchPosterior(normal)
         return posterior if posterior_transform is None else posterior_transform(posterior)
 
-    def _moments(self, x: Tensor, noisy: bool) -> tuple[Tensor, Tensor]:
-        """The law of total covariance over the priors."""
-        task = self._task
-        own = [task.observed, task.precision, task.scale, *([] if task.df is None else [task.df])]
-        one_prior = partial(self._moments_under_a_prior, x, noisy)
-        means, covariances = task.model.hypotheses.over(one_prior, task.phis, *own)
-        mean = torch.tensordot(self._shares, means, 1)
-        between = (means - mean)[..., None] * (means - mean)[..., None, :]
-        return mean, torch.tensordot(self._shares, covariances + between, 1)
 
-    def _moments_under_a_prior(
-        self, x: Tensor, noisy: bool, phi: Sites, *own: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        model, context = self._task.model, self._task.context.take(0)
-        observed, precision, task_scale, *df = (part[0] for part in own)
-        values = model.per_function(lambda values: values, phi)
-        process = model.prior_at(values, context).process
-        there, likelihood = model.prior_at(values, Batch.of_inputs(x, context.covariates))
-        mean, covariance = process.posterior(process.update(observed, precision), there, joint=True)
-        extra = jitter(there.covariance.diagonal(dim1=-2, dim2=-1))
-        covariance = covariance + torch.diag_embed(extra + noisy * likelihood["noise"].square())
+def _obstacle(task: Any) -> str | None:
+    if not isinstance(task, Conditioned) or not task.model.is_exact or task.model.latent_shape:
+        return (
+            "BoTorchModel needs a GP or Linear with Gaussian noise and one target, adapted "
+            "exactly. For other models, choose by predict(x).quantile or .sample."
+        )
+    if task.model.has_remainder:
+        return (
+            "BoTorchModel takes inputs alone, with no pooled levels or gaps. Make the tasks "
+            "without pooled= and keep_missing=, or choose by predict(x).quantile or .sample."
+        )
+    return None
 
-        spread = covariance.diagonal(dim1=-2, dim2=-1).sqrt()
-        scale = task_scale.sqrt() * spread
-        marginal = dist.StudentT(df[0], mean, scale) if df else dist.Normal(mean, scale)
-        targets = model.likelihood.to_targets(likelihood, marginal)
-        stretch = targets.stddev / spread
-        return targets.mean, stretch[..., None] * covariance * stretch[..., None, :]
+
+def _moments(task: Conditioned, X: Tensor, noisy: bool) -> tuple[Tensor, Tensor]:
+    """The mean and the covariance under each of one member's priors, in the data's units."""
+    data, scaling = task.model.data, task.model.data.scaling
+    x = ((X - scaling.x_shift.to(X.device)) / scaling.x_scale.to(X.device)).to(**data.like)
+    own = [task.observed, task.precision, task.scale, *([] if task.df is None else [task.df])]
+    one_prior = partial(_moments_under_a_prior, task, x, noisy)
+    means, covariances = task.model.hypotheses.over(one_prior, task.phis, *own)
+    shift, scale = float(scaling.y_shift), float(scaling.y_scale)
+    return shift + scale * means.to(X), scale**2 * covariances.to(X)
+
+
+def _moments_under_a_prior(
+    task: Conditioned, x: Tensor, noisy: bool, phi: Sites, *own: Tensor
+) -> tuple[Tensor, Tensor]:
+    model, context = task.model, task.context.take(0)
+    observed, precision, task_scale, *df = (part[0] for part in own)
+    values = model.per_function(lambda values: values, phi)
+    process = model.prior_at(values, context).process
+    there, likelihood = model.prior_at(values, Batch.of_inputs(x, context.covariates))
+    mean, covariance = process.posterior(process.update(observed, precision), there, joint=True)
+    extra = jitter(there.covariance.diagonal(dim1=-2, dim2=-1))
+    covariance = covariance + torch.diag_embed(extra + noisy * likelihood["noise"].square())
+
+    spread = covariance.diagonal(dim1=-2, dim2=-1).sqrt()
+    scale = task_scale.sqrt() * spread
+    marginal = dist.StudentT(df[0], mean, scale) if df else dist.Normal(mean, scale)
+    targets = model.likelihood.to_targets(likelihood, marginal)
+    stretch = targets.stddev / spread
+    return targets.mean, stretch[..., None] * covariance * stretch[..., None, :]

@@ -31,9 +31,12 @@ def tasks(
     x: str | None = None,
     y: str | None = None,
     most: int = 60,
+    names: bool = True,
     ax: Place = None,
 ) -> Axes:
     """The points of up to `most` tasks against the input `x`; a few tasks are picked out.
+
+    `names` says whether a legend gives their labels.
 
     >>> import pyro_pacoh as pacoh
     >>> tasks(pacoh.datasets.Sinusoid().tasks()).get_xlabel()
@@ -52,7 +55,7 @@ def tasks(
         if i < _NAMED_TASKS:
             label = f"{text(schema.task_column or 'task')} {text(task.label)}"
             style = {"color": COLOURS[i], "marker": MARKERS[i], "markersize": 4, "zorder": 3}
-            style["label"] = label
+            style |= {"label": label} if names else {}
         width = (1.2 if i < _NAMED_TASKS else 0.6) * is_curve
         axes.plot(places[order], values[order], linewidth=width, **style)
         mark_limits(axes, places, values, sides, style["color"])

@@ -4,9 +4,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from scipy.special import ndtri
 
-from ..api.explained import Explained
 from ..effects.source import explain
 from ..errors import InputError
+from ..posterior.posterior import Posterior
 from ..settings import check_level
 from ..tasks import Tasks
 from ..tasks.names import find
@@ -16,7 +16,7 @@ _MOST_PANELS = 12
 
 
 def effects(
-    posterior: Explained,
+    posterior: Posterior,
     tasks: Tasks | None = None,
     *,
     x: str | None = None,
@@ -30,7 +30,7 @@ def effects(
     curve's shape, not of its height. `y` is a target, or a class.
     """
     check_level(level)
-    if not isinstance(posterior, Explained):
+    if not isinstance(posterior, Posterior):
         raise InputError(f"Expected a fitted posterior, not {type(posterior).__name__}.")
     schema, curves = posterior.schema, explain(posterior, tasks, average=True).curves
     if not curves:

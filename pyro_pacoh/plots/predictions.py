@@ -3,12 +3,11 @@
 import numpy as np
 from matplotlib.axes import Axes
 
-from ..api.explained import Explained
 from ..diagnostics.density import evenly
 from ..diagnostics.known_tasks import training_tasks
 from ..errors import InputError
 from ..posterior import simulation
-from ..posterior.fit import Fit
+from ..posterior.posterior import Posterior
 from ..posterior.prediction import Prediction
 from ..posterior.task import TaskPosterior, check_adapted
 from ..settings import check_count, check_level
@@ -75,16 +74,20 @@ def prediction(
 
 
 def task_posteriors(
-    posterior: Fit | Explained,
+    posterior: Posterior,
     tasks: Tasks | None = None,
     *,
     x: str | None = None,
     y: str | None = None,
     most: int = 9,
     level: float = 0.9,
+    names: bool = True,
     ax: Place = None,
 ) -> Axes | np.ndarray:
-    """For each of `most` training tasks, its posterior between its points and the prior."""
+    """For each of `most` training tasks, its posterior between its points and the prior.
+
+    `names` says whether the tasks' labels are shown.
+    """
     check_count("most", most)
     check_level(level)
     tasks = training_tasks(posterior) if tasks is None else posterior.conformed(tasks)
@@ -99,9 +102,9 @@ def task_posteriors(
         if predicted.kind != "classes" or len(predicted.classes) == 2:
             mean = output.of(_predict(unadapted[i], grid, output).mean)
             axes.plot(along.of(grid), mean, "--", color=ORANGE, label="the prior's mean")
-        axes.set_title(
-            f"{text(schema.task_column or 'task')} {text(shown[i].label)}", size="medium"
-        )
+        if names:
+            title = f"{text(schema.task_column or 'task')} {text(shown[i].label)}"
+            axes.set_title(title, size="medium")
         if i:
             axes.sharey(all_axes[0])
     all_axes[0].autoscale()
@@ -110,14 +113,18 @@ def task_posteriors(
 
 
 def shrinkage(
-    posterior: Fit | Explained,
+    posterior: Posterior,
     tasks: Tasks | None = None,
     *,
     y: str | None = None,
     most: int = 24,
+    names: bool = True,
     ax: Place = None,
 ) -> Axes:
-    """How far each training task's points lie from the prior, and how far its posterior follows."""
+    """How far each training task's points lie from the prior, and how far its posterior follows.
+
+    `names` says whether the tasks' labels are shown.
+    """
     check_count("most", most)
     tasks = training_tasks(posterior) if tasks is None else posterior.conformed(tasks)
     output = Output.named(tasks.schema, y, tasks)
@@ -144,7 +151,8 @@ def shrinkage(
     axes.plot(seen, rows, "o", color=INK, markerfacecolor="white", label="the task's points")
     axes.plot(fitted, rows, "o", color=BLUE, markersize=4, label="its posterior")
     labels = zip(shown.labels[order], shown.sizes[order], strict=True)
-    axes.set_yticks(rows, [f"{text(label)} ({size})" for label, size in labels], size="x-small")
+    ticks = [f"{text(label)} " * names + f"({size})" for label, size in labels]
+    axes.set_yticks(rows, ticks, size="x-small")
     axes.set_xlabel(f"mean {output.name}, less the prior's mean at the same inputs")
     axes.set_ylabel(f"{text(tasks.schema.task_column or 'task')} (points)")
     legend([axes])

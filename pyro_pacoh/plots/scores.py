@@ -8,9 +8,9 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from ..errors import InputError, ModelError
 from ..model.adaptation import AdaptationLike
+from ..posterior.posterior import Posterior
 from ..posterior.prediction import Prediction
-from ..posterior.predictor import Predictor
-from ..posterior.scores import as_episodes, predictions, ranks, task_means
+from ..posterior.scores import as_episodes, evaluate, predictions, ranks, task_means
 from ..settings import check_choice
 from ..tasks import Episodes, Tasks
 from .canvas import BLUE, COLOURS, DASHES, GREY, MARKERS, Place, legend, panels, text
@@ -27,7 +27,7 @@ _SCORE_LABELS = {
 
 
 def calibration(
-    posterior: Predictor,
+    posterior: Posterior,
     held_out: Tasks | Episodes,
     *,
     context_size: float | None = None,
@@ -45,7 +45,7 @@ def calibration(
     parts = list(predictions(posterior, episodes, method, seed))
     kind, name = parts[0][0].kind, text(", ".join(posterior.schema.y_columns))
     if kind == "point":
-        raise ModelError("A point predictor has no intervals to check. Use plots.learning_curve.")
+        raise ModelError("A point posterior has no intervals to check. Use plots.learning_curve.")
     tallies = [_confidence(*p) if kind == "classes" else _coverage(*p, stream) for p in parts]
     counts, claims, hits = np.concatenate(tallies, 1)  # each (tasks, levels)
     filled = counts.sum(0) > 0
@@ -105,7 +105,7 @@ def _counts(query: Tasks) -> np.ndarray:
 
 
 def learning_curve(
-    posteriors: Predictor | Mapping[str, Predictor],
+    posteriors: Posterior | Mapping[str, Posterior],
     held_out: Tasks | Episodes,
     *,
     sizes: Sequence[int] | None = None,
@@ -134,7 +134,7 @@ def learning_curve(
     contexts = [context[usable].split_points(count, by, seed).context for count in counts]
     results = {
         name: [
-            posterior.evaluate(Episodes(each, query[usable]), method=method, seed=seed)
+            evaluate(posterior, Episodes(each, query[usable]), adaptation=method, seed=seed)
             for each in contexts
         ]
         for name, posterior in named.items()

@@ -55,7 +55,7 @@ def predict_table(
     executor: Executor | None,
     progress: bool,
 ) -> pd.DataFrame:
-    """See `Predictor.predict_table`."""
+    """See `Posterior.predict_table`."""
     table = partial(_table, level=level, adaptation=adaptation, seed=seed)
     parts = over_chunks(table, posterior, episodes, executor, "predicting" if progress else None)
     return pd.concat(parts).sort_index(kind="stable")

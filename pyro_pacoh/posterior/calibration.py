@@ -5,10 +5,9 @@ numbers it is the half-width in normal quantiles: 1.64 at the edge of the model'
 For classes it is −ln p, and 0 for the most probable one, so that no set is empty.
 """
 
-import json
 import math
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -17,15 +16,14 @@ import numpy as np
 import pandas as pd
 from scipy.special import betaln, ndtr, ndtri
 
-from ..errors import FormatError, ReliabilityWarning, warn
+from ..errors import ReliabilityWarning, warn
 from ..tasks import Tasks
+from .training import LEVELS
 
-FOLDER = "calibration/"
 # Beyond this score a CDF runs out of digits, so an interval grows linearly.
 _TAIL = 3.0
 # A target that ties with a calibration point stays inside, in spite of rounding.
 _SLACK = 1e-4
-_MOST_KEPT = 10_000
 _UNUSUAL_SIZES = 0.1
 _FALSE_ALARMS = 1e-3
 
@@ -35,7 +33,7 @@ class Calibration:
     """What `calibrate` has found, and under which conditions it holds.
 
     Attributes:
-        tables: for each target column (2, K): rising scores, and the mass up to each.
+        tables: for each target column (2, K): rising quantiles of the scores, and their levels.
         count: the independent tasks, or clusters, behind it.
         new_task: the task of which it speaks, in words.
         assumptions: what must be true and cannot be checked.
@@ -60,31 +58,17 @@ class Calibration:
         tables = []
         for own, mass in zip(scores.T, masses.T, strict=True):
             order = np.argsort(own)[mass[np.argsort(own)] > 0]
-            table = np.stack([own[order], mass[order].cumsum()])
-            if len(order) > _MOST_KEPT:  # a level between two that are kept takes the higher
-                kept = np.searchsorted(table[1], np.linspace(0, table[1, -1], _MOST_KEPT))
-                table = table[:, np.unique(kept)]
-            tables.append(table)
-        return cls(tables, **described)
+            tables.append(np.stack([own[order], mass[order].cumsum()]))
+        return cls(tables, **described).summarised()
 
-    @classmethod
-    def read(cls, records: Mapping[str, np.ndarray]) -> "Calibration | None":
-        """The calibration among a fit's records, if there is one."""
-        if (text := records.get(f"{FOLDER}about")) is None:
-            return None
-        try:
-            about = json.loads(text.tobytes())
-            tables = [records[f"{FOLDER}{i}"].reshape(2, -1) for i in range(about.pop("columns"))]
-            return cls(tables, **about)
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise FormatError(f"The calibration is damaged: {error!r}. Calibrate again.") from None
-
-    def records(self) -> dict[str, np.ndarray]:
-        """The inverse of `read`."""
-        about = {**vars(self), "columns": len(self.tables)}
-        del about["tables"]
-        text = np.frombuffer(json.dumps(about).encode(), np.uint8)
-        return {f"{FOLDER}about": text} | {f"{FOLDER}{i}": t for i, t in enumerate(self.tables)}
+    def summarised(self) -> "Calibration":
+        """With the scores at `LEVELS` alone. A level between two of them takes the higher."""
+        tables = []
+        for scores, masses in self.tables:
+            levels = np.append(LEVELS, 1.0).clip(max=masses.max(initial=0.0))
+            places = np.searchsorted(masses, levels - 1e-9)
+            tables.append(np.stack([np.append(scores, 0.0)[places], levels]))
+        return replace(self, tables=tables)
 
     @property
     def highest_level(self) -> float:

@@ -1,6 +1,6 @@
-"""The Gibbs posteriors of new tasks under a fit's priors, in batches of like size."""
+"""The Gibbs posteriors of new tasks under each prior of each member, in batches of like size."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -10,15 +10,16 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..model.adaptation import Adaptation
+from ..model.adaptation import Adaptation, AdaptationLike
+from ..model.base import Model
 from ..model.predictive import Adapted
 from ..runtime.isolation import isolated
 from ..runtime.tracing import Sites
 from ..tasks import Batch, Tasks, group_by_size
-from .evidence import POINTS_AT_ONCE, task_evidence
-from .piece import Piece, choose_components
+from .fit import POINTS_AT_ONCE, Fit
+from .mixture import BatchMixture, Components
 from .prediction import Prediction
-from .state import FitState
+from .support import Support
 
 _POINTS_TO_KEEP, _BYTES_TO_KEEP = 50_000, 2**26
 
@@ -40,27 +41,27 @@ class Group(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Gibbs:
-    """Many tasks, each adapted under each of a fit's priors."""
+    """Many tasks, each adapted under each of one fit's priors."""
 
-    fit: FitState
+    fit: Fit
     adaptation: Adaptation
-    seed: int | None
     groups: list[Group]
 
     @classmethod
     def of(
         cls,
-        fit: FitState,
+        fit: Fit,
         contexts: Tasks,
+        grouping: Sequence[np.ndarray],
         adaptation: Adaptation,
-        weighted: bool,
+        weighted: bool | None,
         seed: int | None,
     ) -> "Gibbs":
-        """Adapt each of the fit's priors to each context."""
+        """Adapt each of the fit's priors to each context, in batches at these positions."""
         model, groups, room = fit.model, [], _BYTES_TO_KEEP
         adaptation.check(model)
         model.check_targets(contexts)
-        for positions in _groups(fit, contexts.sizes, adaptation.takes_padding):
+        for positions in grouping:
             with isolated(seed):
                 batch = model.data.batch(contexts, positions)
                 power = torch.full_like(batch.sizes, fit.power)
@@ -75,18 +76,15 @@ class Gibbs:
             if room < 0 and len(contexts) > 1:  # many tasks must fit in memory
                 adapted = adapted.without_factors()
             shares = torch.zeros_like(adapted.log_weights[..., 0])
-            if weighted or model.weighs_priors:
-                evidence = task_evidence(fit, contexts[positions], fit.phis, None, seed)
+            if model.weighs_priors if weighted is None else weighted:
+                evidence = fit.evidence(contexts[positions], seed=seed)
                 shares = torch.from_numpy(evidence.log_evidence).to(shares)
             log_weights = adapted.log_weights + shares.log_softmax(0)[..., None]
             groups.append(Group(positions, adapted, log_weights.transpose(1, 2).flatten(0, 1)))
-        return cls(fit, adaptation, seed, groups)
-
-    @property
-    def gibbs(self) -> "Gibbs":
-        return self
+        return cls(fit, adaptation, groups)
 
     def select(self, position: int) -> "Gibbs":
+        """One of the tasks."""
         if len(self.groups) == 1 and len(self.groups[0].positions) == 1:
             return self
         group = next(group for group in self.groups if position in group.positions)
@@ -98,27 +96,6 @@ class Gibbs:
         groups = [each._replace(adapted=each.adapted.widened(factor)) for each in self.groups]
         return replace(self, groups=groups)
 
-    def predict(self, queries: Tasks) -> Prediction:
-        whole = [part for group in self.groups for part in self._parts(group, queries)]
-        cut = whole
-        if self.fit.model.hypotheses.can_pad:  # then no point depends on the others
-            cut = [chunk for part in whole for chunk in part.chunks()]
-        pieces: Sequence[Piece] = _MadeOnDemand(cut)
-        if len(queries.x) <= _POINTS_TO_KEEP:
-            with isolated(self.seed), torch.no_grad():
-                pieces = list(pieces)
-        joint = _MadeOnDemand(whole) if len(cut) > len(whole) else None
-        return Prediction(pieces, self.fit.model.data, len(queries.x), joint)
-
-    def _parts(self, group: Group, queries: Tasks) -> Iterator["_Part"]:
-        for rows in _groups(self.fit, queries.sizes[group.positions]):
-            chosen = group.select(rows)
-            if queries.sizes[chosen.positions].any():
-                batch = self.fit.model.data.batch(queries, chosen.positions)
-                batch = batch._replace(covariates=chosen.adapted.context.covariates)
-                places = queries.offsets[chosen.positions, None] + np.arange(batch.mask.shape[1])
-                yield _Part(chosen, batch, places)
-
     # For one selected task.
 
     @cached_property
@@ -129,40 +106,167 @@ class Gibbs:
     def draw(self, count: int) -> tuple[Sites, Tensor]:
         """Priors, and a hypothesis z under each."""
         _, adapted, log_weights = self.groups[0]
-        components = choose_components(log_weights, count)
-        return adapted.priors_of(components[:, 0]), adapted.draw(components)[:, 0]
+        components = torch.multinomial(log_weights[:, 0].exp(), count, replacement=True)
+        return adapted.priors_of(components), adapted.draw(components[:, None])[:, 0]
 
 
-class _Part(NamedTuple):
-    """The padded queries of a group, and their places (B, Q) in the whole prediction."""
+@dataclass(frozen=True, eq=False)
+class StackedGibbs:
+    """Many tasks, adapted by each member in the same batches. The leading member comes first.
 
-    group: Group
-    query: Batch
+    Attributes:
+        shares: (members, tasks), which sum to 1 for each task.
+        bounds: see `Support.admit`.
+    """
+
+    members: Mapping[str, Gibbs]
+    shares: np.ndarray
+    support: Support
+    bounds: np.ndarray | None
+    seed: int | None
+
+    @classmethod
+    def of(
+        cls,
+        fits: Mapping[str, Fit],
+        weights: np.ndarray,
+        support: Support,
+        contexts: Tasks,
+        method: AdaptationLike,
+        weighted: bool | None,
+        seed: int | None,
+    ) -> "StackedGibbs":
+        """A member that cannot have produced a task's context has no say in that task."""
+        contexts, bounds = support.admit(contexts)
+        takes = np.ones((len(fits), len(contexts)), bool)
+        if len(fits) > 1:
+            takes = np.stack([possible(fit.model, contexts) for fit in fits.values()])
+            takes |= ~takes[weights > 0].any(0)  # then a member says what is wrong
+        ways = [fit.adaptation(method) for fit in fits.values()]
+        pad = all(way.takes_padding for way in ways) and _can_pad(fits)
+        kinds = 2 ** np.arange(len(fits)) @ takes  # a batch has tasks that the same members take
+        grouping = [
+            np.flatnonzero(kinds == kind)[group]
+            for kind in np.unique(kinds)
+            for group in _groups(contexts.sizes[kinds == kind], pad)
+        ]
+        members = {}
+        for (name, fit), way, own in zip(fits.items(), ways, takes, strict=True):
+            known = contexts if own.all() else contexts.select_points(own[contexts.owners])
+            members[name] = Gibbs.of(fit, known, grouping, way, weighted, seed)
+        shares = weights[:, None] * takes
+        return cls(members, shares / shares.sum(0), support, bounds, seed)
+
+    @property
+    def leading(self) -> Gibbs:
+        return next(iter(self.members.values()))
+
+    def select(self, position: int) -> "StackedGibbs":
+        """One of the tasks."""
+        members = {name: each.select(position) for name, each in self.members.items()}
+        bounds = None if self.bounds is None else self.bounds[:, [position]]
+        return replace(self, members=members, shares=self.shares[:, [position]], bounds=bounds)
+
+    def widened(self, factor: float) -> "StackedGibbs":
+        """See `Adapted.widened`."""
+        if factor == 1:
+            return self
+        return replace(self, members={n: each.widened(factor) for n, each in self.members.items()})
+
+    def predict(self, queries: Tasks) -> Prediction:
+        """Predict at encoded queries, which are paired with the contexts by position."""
+        can_pad = _can_pad({name: each.fit for name, each in self.members.items()})
+        whole = cut = list(self._queries(queries, can_pad))
+        if can_pad:  # then no point depends on the others
+            cut = [chunk for part in whole for chunk in part.chunks()]
+        batches: Sequence[BatchMixture] = _MadeOnDemand(self, cut)
+        if len(queries.x) <= _POINTS_TO_KEEP:
+            with isolated(self.seed), torch.no_grad():
+                batches = list(batches)
+        joint = _MadeOnDemand(self, whole) if len(cut) > len(whole) else None
+        bounds = None if self.bounds is None else self.bounds[:, queries.owners]
+        return Prediction(batches, self.leading.fit.model.data, len(queries.x), joint, bounds)
+
+    def _queries(self, queries: Tasks, can_pad: bool) -> Iterator["_Queries"]:
+        members = list(self.members.values())
+        for i, group in enumerate(self.leading.groups):
+            for rows in _groups(queries.sizes[group.positions], can_pad):
+                positions = group.positions[rows]
+                if not (size := queries.sizes[positions].max()):
+                    continue
+                used = np.flatnonzero(self.shares[:, positions].any(1)).tolist()
+                groups = {m: members[m].groups[i].select(rows) for m in used}
+                batches = [
+                    members[m]
+                    .fit.model.data.batch(queries, positions)
+                    ._replace(covariates=own.adapted.context.covariates)
+                    for m, own in groups.items()
+                ]
+                yield _Queries(groups, batches, queries.offsets[positions, None] + np.arange(size))
+
+    def mixture_at(self, queries: "_Queries") -> BatchMixture:
+        fits, members = [each.fit for each in self.members.values()], []
+        for (m, group), batch in zip(queries.groups.items(), queries.batches, strict=True):
+            positions, adapted, own = group
+            log_weights = own.cpu().double().log_softmax(0)
+            log_weights = log_weights + torch.from_numpy(self.shares[m, positions]).log()
+            log_weights = log_weights.unflatten(0, (len(adapted.log_weights), -1))
+            data = fits[m].model.data
+            members.append(
+                Components(adapted.predict(batch), data, log_weights, self.support.whole)
+            )
+        bounds = None if self.bounds is None else torch.from_numpy(self.bounds[:, positions, None])
+        mask, censored = batch.mask.cpu(), batch.extras.get("censored")
+        rows = queries.places[mask.numpy()]
+        return BatchMixture(members, mask, rows, self.support, bounds, censored)
+
+
+class _Queries(NamedTuple):
+    """A group's padded queries in each member's units, and their places (B, Q) among all points."""
+
+    groups: Mapping[int, Group]  # by the member's position
+    batches: Sequence[Batch]
     places: np.ndarray
 
-    def chunks(self) -> Iterator["_Part"]:
+    def chunks(self) -> Iterator["_Queries"]:
         if self.places.shape[1] <= POINTS_AT_ONCE:
             yield self
             return
         for start in range(0, self.places.shape[1], POINTS_AT_ONCE):
             some = slice(start, start + POINTS_AT_ONCE)
-            yield _Part(self.group, self.query.take(points=some), self.places[:, some])
+            batches = [batch.take(points=some) for batch in self.batches]
+            yield _Queries(self.groups, batches, self.places[:, some])
 
 
 @dataclass(frozen=True)
-class _MadeOnDemand(Sequence[Piece]):
-    """Pieces that are not kept, since each holds its points once for every component."""
+class _MadeOnDemand(Sequence[BatchMixture]):
+    """Mixtures that are not kept, since each holds its points once for every component."""
 
-    parts: list[_Part]
+    adapted: StackedGibbs
+    queries: list[_Queries]
 
     def __len__(self) -> int:
-        return len(self.parts)
+        return len(self.queries)
 
-    def __getitem__(self, index: int) -> Piece:  # type: ignore[override]
-        (_, adapted, log_weights), query, places = self.parts[index]
-        rows, censored = places[query.mask.cpu().numpy()], query.extras.get("censored")
-        return Piece(adapted.predict(query), log_weights, query.mask, rows, censored)
+    def __getitem__(self, index: int) -> BatchMixture:  # type: ignore[override]
+        return self.adapted.mixture_at(self.queries[index])
 
 
-def _groups(fit: FitState, sizes: np.ndarray, pad: bool = True) -> list[np.ndarray]:
-    return group_by_size(sizes, pad=pad and fit.model.hypotheses.can_pad, max_points=POINTS_AT_ONCE)
+def possible(model: Model, contexts: Tasks) -> np.ndarray:
+    """A mask over the tasks, true where the model can have produced the targets."""
+    try:
+        model.check_targets(contexts)
+    except InputError:
+        if len(contexts) <= 1:
+            return np.zeros(len(contexts), bool)
+        half = len(contexts) // 2
+        return np.r_[possible(model, contexts[:half]), possible(model, contexts[half:])]
+    return np.ones(len(contexts), bool)
+
+
+def _can_pad(fits: Mapping[str, Fit]) -> bool:
+    return all(fit.model.hypotheses.can_pad for fit in fits.values())
+
+
+def _groups(sizes: np.ndarray, pad: bool) -> list[np.ndarray]:
+    return group_by_size(sizes, pad=pad, max_points=POINTS_AT_ONCE)

@@ -11,11 +11,10 @@ from ..tasks import Tasks
 from ..tasks.columns import Column, spans
 from ..tasks.names import counted, show
 from .extremes import extent, is_code, outlying
-from .state import FitState
 
-Records = Mapping[str, np.ndarray]
+# By column: the rounded range of its training values, and the limits beyond which one is far out.
+Extents = Mapping[str, np.ndarray]
 
-UNFINISHED = "unfinished"
 _INPUT_RATIO, _TARGET_RATIO = 2.0, 4.0
 _FEWEST_FOR_A_MEDIAN = 3
 _MOST_COLUMNS, _MOST_NAMED = 256, 3
@@ -78,20 +77,18 @@ class _Values(NamedTuple):
 
 
 def extents(tasks: Tasks) -> dict[str, np.ndarray]:
-    """The records by which new values are judged. Gross outliers do not stretch them."""
-    records = {}
+    """The limits by which new values are judged. Gross outliers do not stretch them."""
+    found = {}
     for each in _columns(tasks):
         clean = ~_outliers(each._replace(censored=0.0))
         ratio = _TARGET_RATIO if each.is_target else _INPUT_RATIO
-        records[f"extent/{each.key}"] = extent(each.rates[clean], each.owners[clean], ratio)
+        found[each.key] = extent(each.rates[clean], each.owners[clean], ratio)
         if each.is_target:
             offsets, is_known = each.by_task()
             clean &= is_known
             if clean.any() and np.ptp(offsets[clean]):
-                records[f"extent/{each.key}/within"] = extent(
-                    offsets[clean], each.owners[clean], ratio
-                )
-    return records
+                found[f"{each.key}/within"] = extent(offsets[clean], each.owners[clean], ratio)
+    return found
 
 
 def warn_of_outliers(tasks: Tasks) -> None:
@@ -113,38 +110,20 @@ def warn_of_outliers(tasks: Tasks) -> None:
     _warn(found)
 
 
-def warn_of_context(records: Records, contexts: Tasks) -> None:
+def warn_of_context(training: Extents, contexts: Tasks) -> None:
     """Name the values of new tasks that lie far beyond those of the training tasks."""
-    _warn([m for each in _columns(contexts) if (m := _beyond(records, contexts, each, "context"))])
+    _warn([m for each in _columns(contexts) if (m := _beyond(training, contexts, each, "context"))])
 
 
-def warn_of_queries(records: Records, queries: Tasks) -> None:
+def warn_of_queries(training: Extents, queries: Tasks) -> None:
     """Name the inputs at which a prediction would be a far extrapolation."""
-    _warn([m for each in _inputs(queries) if (m := _beyond(records, queries, each, "query"))])
+    _warn([m for each in _inputs(queries) if (m := _beyond(training, queries, each, "query"))])
 
 
-def is_finished(fit: FitState) -> bool:
-    """Whether the schedule ran out, or the validation tasks ended it."""
-    was_validated = all("validation" in chain.history for chain in fit.chains)
-    is_cut = UNFINISHED in fit.records or not was_validated
-    return fit.steps >= fit.schedule.steps or not is_cut
-
-
-def warn_if_unfinished(fit: FitState, path: object) -> None:
-    """Say so if a file holds a fit that was cut short."""
-    if not is_finished(fit):
-        cure = "Finish it with load(path).resume(tasks)."
-        warn(
-            f"{path} holds a fit that never finished: it stopped at step {fit.steps:,} of "
-            f"{fit.schedule.steps:,}, so its predictions may be poor. {cure}",
-            ReliabilityWarning,
-        )
-
-
-def _beyond(records: Records, tasks: Tasks, each: _Values, where: str) -> str | None:
-    if (name := f"extent/{each.key}") not in records:  # an older file
+def _beyond(training: Extents, tasks: Tasks, each: _Values, where: str) -> str | None:
+    if (name := each.key) not in training:
         return None
-    low, high, *limits = records[name]
+    low, high, *limits = training[name]
     wrong = _outside(each.rates, limits, each) & (not each.is_measure)
     reach = _TARGET_RATIO * max(abs(low), abs(high))
     if (is_far := np.abs(each.rates) > reach).any():
@@ -165,9 +144,9 @@ def _beyond(records: Records, tasks: Tasks, each: _Values, where: str) -> str | 
             f"{each.naming(tasks, wrong)} of the context, far outside {span}. That can throw off "
             f"all of the task's predictions. {cure}"
         )
-    if f"{name}/within" in records and len(each.values) >= _FEWEST_FOR_A_MEDIAN:
+    if f"{name}/within" in training and len(each.values) >= _FEWEST_FOR_A_MEDIAN:
         offsets, is_known = each.by_task()
-        if (wrong := is_known & _outside(offsets, records[f"{name}/within"][2:], each)).any():
+        if (wrong := is_known & _outside(offsets, training[f"{name}/within"][2:], each)).any():
             return (
                 f"{each.naming(tasks, wrong)} of the context, far further from the task's other "
                 f"values than in any training task. That can throw off its predictions. {_MEND}"

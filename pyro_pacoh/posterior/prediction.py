@@ -1,7 +1,7 @@
 """A predictive distribution at some points, in the data's units."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, wraps
 from itertools import compress
 from typing import Any
@@ -14,10 +14,10 @@ from torch import Tensor
 
 from ..errors import InputError, ModelError
 from ..model.data import DataSpec
-from ..runtime.isolation import isolated
+from ..runtime.isolation import chosen_seed, isolated
 from ..settings import check_count, check_level
 from .calibration import Calibration, Intervals, class_scores
-from .piece import Piece
+from .mixture import BatchMixture
 
 _MOST_DRAWN = 200_000_000
 
@@ -37,16 +37,17 @@ def _kept(compute: Callable[[Any], np.ndarray]) -> Callable[[Any], np.ndarray]:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Prediction:
-    """The mixture, over the learned priors, of their Gibbs posteriors' predictive distributions.
+    """The mixture, over all learned priors, of their Gibbs posteriors' predictive distributions.
 
     Every result is a NumPy array with one entry a point, and a further axis if there are several
     target columns. The points of several tasks lie end to end.
     """
 
-    _pieces: Sequence[Piece]
-    _data: DataSpec
+    _batches: Sequence[BatchMixture]
+    _data: DataSpec  # of the leading member
     _count: int
-    _whole_tasks: Sequence[Piece] | None = None  # for joint draws, if the pieces cut tasks apart
+    _whole_tasks: Sequence[BatchMixture] | None = None  # for draws, if the batches cut tasks apart
+    _bounds: np.ndarray | None = None  # (2, points, *y_shape)
     _calibration: Calibration | None = None
 
     def __len__(self) -> int:
@@ -56,7 +57,7 @@ class Prediction:
     @_kept
     def mean(self) -> np.ndarray:
         """The predictive mean; for classes, that of the class index."""
-        return self._mean()
+        return self._gather(lambda batch: batch.mean)
 
     @property
     @_kept
@@ -68,13 +69,13 @@ class Prediction:
     @_kept
     def noise_stddev(self) -> np.ndarray:
         """The spread that would remain if the task's function were known."""
-        return self._noise_stddev()
+        return self._gather(lambda batch: batch.stddevs[0])
 
     @property
     @_kept
     def function_stddev(self) -> np.ndarray:
         """The uncertainty about the function, which more context points would reduce."""
-        return self._function_stddev()
+        return self._gather(lambda batch: batch.stddevs[1])
 
     def cdf(self, y: Any) -> np.ndarray:
         """P(Y ≤ y) at each point. One number stands for all points."""
@@ -87,7 +88,8 @@ class Prediction:
         A query row that is marked as censored gets the probability of the tail beyond its y.
         """
         self._need_distribution("a density")
-        return self._log_prob(self._targets(y, gaps=self._data.schema.keep_missing))
+        targets = torch.from_numpy(self._targets(y, gaps=self._data.schema.keep_missing))
+        return self._gather(lambda batch: batch.log_prob(batch.padded(targets)), ())
 
     def quantile(self, level: ArrayLike) -> np.ndarray:
         """The smallest y whose CDF reaches `level`.
@@ -118,7 +120,10 @@ class Prediction:
         limit = self._calibration.limit(level)
         if self.kind == "point":
             return self.mean - limit * self._scale, self.mean + limit * self._scale
-        return self._intervals.at(limit)
+        lower, upper = self._intervals.at(limit)
+        if self._bounds is not None:
+            lower, upper = np.clip([lower, upper], *self._bounds)
+        return lower, upper
 
     def label_sets(self, level: float = 0.9) -> np.ndarray:
         """Which of `classes` are plausible at each point: a mask shaped like `probabilities`.
@@ -158,25 +163,32 @@ class Prediction:
         return Intervals(self._quantile, self._cdf, self._scale, self.kind == "counts")
 
     def sample(self, count: int = 1, seed: int | None = None) -> np.ndarray:
-        """Joint draws of shape (count, points): each uses one function for all of a task's rows."""
+        """Joint draws of shape (count, points).
+
+        Each has one prior for all tasks, and one function for all of a task's rows.
+        """
         check_count("count", count)
         if count * len(self) > _MOST_DRAWN:
             raise InputError(
                 f"{count:,} draws at {len(self):,} points are more than the limit of "
                 f"{_MOST_DRAWN:,} values. Draw fewer at a time, or use quantile."
             )
-        return self._sample(count, seed)
+        seed, shape = chosen_seed(seed), (count, *self._data.schema.y_shape)
+        drawn = self._gather(
+            lambda batch: batch.sample(count, seed).movedim(0, 2), shape, seed, self._whole_tasks
+        )
+        return np.moveaxis(drawn, 1, 0)
 
     @property
     @_kept
     def probabilities(self) -> np.ndarray:
         """The probability of each of `classes`, of shape (points, classes)."""
-        if self._pieces and self.kind != "classes":
+        if self._batches and self.kind != "classes":
             raise ModelError(
                 "Only a Bernoulli or categorical likelihood gives class probabilities. For this "
                 "one use cdf or log_prob."
             )
-        return self._probabilities()
+        return self._gather(BatchMixture.probabilities, (len(self._data.schema.classes or ()),))
 
     @property
     def classes(self) -> tuple[Any, ...]:
@@ -194,7 +206,14 @@ class Prediction:
     def kind(self) -> str:
         """What is predicted: "continuous", "counts", "classes", or a "point" with no spread."""
         with isolated(0), torch.no_grad():
-            return self._pieces[0].kind if self._pieces else "continuous"
+            return self._batches[0].kind if self._batches else "continuous"
+
+    @property
+    def outcomes(self) -> str:
+        """`kind` in words, with any atoms. Only the like mix: a density is no probability."""
+        if self.kind != "continuous":
+            return self.kind
+        return "real numbers" + " and exact zeros" * bool(self._batches[0].atoms)
 
     def to_frame(self, level: float = 0.9) -> pd.DataFrame:
         """One row a point: the mean, spread and interval, or the class probabilities.
@@ -230,45 +249,16 @@ class Prediction:
             return title
         return f"{title}{', with 90% intervals' * ('lower' in table)}\n{table}"
 
-    # The statistics in the data's units, which a `Blend` mixes.
-
-    def _mean(self) -> np.ndarray:
-        return self._in_data_units(self._gather(lambda piece: piece.mean))
-
-    def _noise_stddev(self) -> np.ndarray:
-        return self._scale * np.sqrt(self._gather(lambda piece: piece.variances[0]))
-
-    def _function_stddev(self) -> np.ndarray:
-        return self._scale * np.sqrt(self._gather(lambda piece: piece.variances[1]))
-
-    def _probabilities(self) -> np.ndarray:
-        return self._gather(Piece.probabilities, (len(self._data.schema.classes or ()),))
-
     def _cdf(self, y: np.ndarray) -> np.ndarray:
-        return self._cdfs(y[..., None])[..., 0]
-
-    def _cdfs(self, ys: np.ndarray) -> np.ndarray:
-        """At several values for each point, along a last axis."""
-        targets = self._in_model_units(np.moveaxis(ys, -1, 0)).movedim(0, -1)
-        return self._gather(lambda piece: piece.cdfs(piece.padded(targets)), ys.shape[1:])
-
-    def _log_prob(self, y: np.ndarray) -> np.ndarray:
-        targets, unit = self._in_model_units(y), self._data.scaling.y_scale
-        return self._gather(lambda piece: piece.log_prob(piece.padded(targets), unit), ())
+        targets = torch.from_numpy(np.asarray(y, float))[..., None]
+        return self._gather(lambda batch: batch.cdfs(batch.padded(targets))[..., 0])
 
     def _quantile(self, level: float) -> np.ndarray:
         return self._quantiles(np.array([level]))[0]
 
     def _quantiles(self, levels: np.ndarray) -> np.ndarray:
         shape = (*self._data.schema.y_shape, len(levels))
-        found = self._gather(lambda piece: piece.quantiles(levels), shape)
-        return self._in_data_units(np.moveaxis(found, -1, 0))
-
-    def _sample(self, count: int, seed: int | None) -> np.ndarray:
-        joint = replace(self, _pieces=self._whole_tasks or self._pieces)
-        shape = (count, *self._data.schema.y_shape)
-        drawn = joint._gather(lambda piece: piece.sample(count).movedim(0, 2), shape, seed)
-        return self._in_data_units(np.moveaxis(drawn, 1, 0))
+        return np.moveaxis(self._gather(lambda batch: batch.quantiles(levels), shape), -1, 0)
 
     @property
     def _precision(self) -> float:
@@ -276,13 +266,14 @@ class Prediction:
 
     def _gather(
         self,
-        compute: Callable[[Piece], Tensor],
+        compute: Callable[[BatchMixture], Tensor],
         shape: tuple[int, ...] | None = None,
         seed: int | None = 0,
+        batches: Sequence[BatchMixture] | None = None,
     ) -> np.ndarray:
-        """Collect each piece's (B, Q, ...) results by point. `shape` is that of no points."""
+        """Collect each batch's (B, Q, ...) results by point. `shape` is that of no points."""
         with isolated(seed), torch.no_grad():
-            found = [(p.rows, compute(p)[p.mask].double().cpu().numpy()) for p in self._pieces]
+            found = [(b.rows, compute(b)[b.mask].numpy()) for b in batches or self._batches]
         if not found:
             return np.empty((0, *(self._data.schema.y_shape if shape is None else shape)))
         result = np.empty((len(self), *found[0][1].shape[1:]))
@@ -299,13 +290,6 @@ class Prediction:
     @property
     def _scale(self) -> np.ndarray:
         return self._data.scaling.y_scale.numpy()
-
-    def _in_data_units(self, values: np.ndarray) -> np.ndarray:
-        return self._data.scaling.y_shift.numpy() + self._scale * values
-
-    def _in_model_units(self, y: np.ndarray) -> Tensor:
-        scaled = (y - self._data.scaling.y_shift.numpy()) / self._scale
-        return torch.from_numpy(scaled).to(**self._data.like)
 
     def _targets(self, y: Any, gaps: bool = False) -> np.ndarray:
         """y as numbers; with `gaps`, NaN where it is missing."""

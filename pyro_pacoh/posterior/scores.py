@@ -14,14 +14,13 @@ from ..errors import InputError
 from ..model.adaptation import AdaptationLike
 from ..settings import check_level
 from ..tasks import Episodes, Tasks
-from .blend import at_an_atom
 from .bulk import chunks, over_chunks
+from .mixture import just_below
 from .prediction import Prediction
 from .task import Adapter
 
 LEVELS = np.linspace(0.05, 0.95, 20)
 _CONFIDENCE_BINS = 20
-_JUST_BELOW = 1e-7  # 1 less this is still below 1 in single precision
 _TRUE = torch.tensor(True)
 
 
@@ -44,12 +43,14 @@ class Scores(Mapping[str, float]):
     Attributes:
         per_task: one row for each task, by label.
         points: how many points of each task were scored.
+        seen: how many of the tasks the fit had seen, so that their scores are too good.
     """
 
     per_task: pd.DataFrame
     points: np.ndarray
     gaps: np.ndarray  # the signed terms of the calibration error, summed over all points
     weights: np.ndarray  # of each task's scored targets together
+    seen: int = 0
 
     @cached_property
     def pooled(self) -> Mapping[str, float]:
@@ -89,7 +90,9 @@ class Scores(Mapping[str, float]):
     def __repr__(self) -> str:
         errors = self.standard_errors.dropna().map(" ± {:.2g}".format)
         lines = [f"  {name:<25}{value:>9.4g}{errors.get(name, '')}" for name, value in self.items()]
-        return "\n".join([f"Scores on {len(self.per_task):,} tasks", *lines])
+        title = f"Scores on {len(self.per_task):,} tasks"
+        title += f", not held out: the fit has seen {self.seen:,} of them" * bool(self.seen)
+        return "\n".join([title, *lines])
 
 
 def as_episodes(
@@ -123,13 +126,13 @@ def predictions(
 def evaluate(
     posterior: Adapter,
     episodes: Episodes,
-    level: float,
-    adaptation: AdaptationLike,
-    seed: int | None,
-    executor: Executor | None,
-    progress: bool,
+    level: float = 0.9,
+    adaptation: AdaptationLike = None,
+    seed: int | None = 0,
+    executor: Executor | None = None,
+    progress: bool = False,
 ) -> Scores:
-    """See `HyperPosterior.evaluate`."""
+    """`HyperPosterior.evaluate`, whether or not the fit has seen the episodes."""
     check_level(level)
     score = partial(_scores, level=level, adaptation=adaptation, seed=seed)
     return joined(
@@ -166,8 +169,8 @@ def _scores(
 def joined(parts: Sequence[Scores]) -> Scores:
     """The scores of several sets of tasks, as if they had been scored together."""
     table, points = pd.concat(p.per_task for p in parts), np.concatenate([p.points for p in parts])
-    weights = np.concatenate([p.weights for p in parts])
-    return Scores(table, points, np.sum([p.gaps for p in parts], 0), weights)
+    weights, seen = np.concatenate([p.weights for p in parts]), sum(p.seen for p in parts)
+    return Scores(table, points, np.sum([p.gaps for p in parts], 0), weights, seen)
 
 
 def ranks(prediction: Prediction, query: Tasks, stream: np.random.Generator) -> np.ndarray:
@@ -176,14 +179,20 @@ def ranks(prediction: Prediction, query: Tasks, stream: np.random.Generator) -> 
     lower = upper = prediction.cdf(y)
     if prediction.kind != "continuous":
         lower = prediction.cdf(y - 1)
-    elif (at_an_end := torch.from_numpy(at_an_atom(prediction, y.numpy()))).any():
-        lower = prediction.cdf(y - at_an_end * (_JUST_BELOW * y.abs() + _JUST_BELOW**3))
+    elif (at_an_end := torch.from_numpy(_may_jump(prediction, y.numpy()))).any():
+        lower = prediction.cdf(just_below(y, False).where(at_an_end, y))
     if np.any(side := _censoring(prediction, query)):
         lower, upper = (
             np.select([side < 0, side > 0], [0, upper], lower),
             np.where(side > 0, 1, upper),
         )
     return upper if lower is upper else upper - stream.random(upper.shape) * (upper - lower)
+
+
+def _may_jump(prediction: Prediction, y: np.ndarray) -> np.ndarray:
+    """Where a continuous CDF may jump: at the ends of amounts and proportions, and at bounds."""
+    ends = (0, 1, *(() if prediction._bounds is None else prediction._bounds))
+    return np.any([y == end for end in ends], 0)
 
 
 def _censoring(prediction: Prediction, query: Tasks) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import FormatError, InputError, ModelError, PacohError
+from ..errors import FormatError, InputError, ModelError, PacohError, ReliabilityWarning, warn
 from ..inference.approximation import Approximation
 from ..inference.draws import Draws
 from ..inference.method import Method, State
 from ..inference.names import MethodLike, method_named
-from ..inference.target import Latents
+from ..inference.target import Latents, frame_of
 from ..model.base import Model
 from ..model.data import DataSpec
 from ..runtime.devices import check_computes
@@ -25,58 +25,93 @@ from ..settings import NotSavableError, check_dtype, checked_device, decode, enc
 from ..tasks import Scaling, Schema
 from . import archive
 from .archive import under, within
-from .fingerprints import prints_of
+from .calibration import Calibration
 from .fit import Fit
-from .guards import warn_if_unfinished
-from .stack import Stack
+from .overlaps import Seen
+from .posterior import Posterior, Reference, Stacking
+from .support import Support
+from .training import Training
 from .upgrade import upgrade
 
-_SETTINGS = ("objective", "temperatures", "schedule", "batch_size", "seed", "chosen_adaptation")
+_SETTINGS = (
+    *("objective", "temperatures", "schedule", "batch_size", "seed", "chosen_adaptation"),
+    *("scaled_by", "is_cut", "sample_size", "fresh_schedule"),
+)
 _STATE = ("parameters", "momentum", "power")
 _DTYPES = {"float32": torch.float32, "float64": torch.float64}
 _DRAWS_OF_A_GUIDE = 1000
-_OWN_STATE = "own_method"  # among the records: the state of a method that is saved as draws
 
 # The manifest, and the arrays by name.
 Parts = tuple[dict[str, Any], dict[str, Any]]
 
 
-def save(posterior: Fit, path: str | os.PathLike[str]) -> None:
+def save(posterior: Posterior, path: str | os.PathLike[str]) -> None:
     """See `HyperPosterior.save`."""
-    manifest, arrays = (
-        _stack_parts(posterior) if isinstance(posterior, Stack) else _parts(posterior)
-    )
+    members, arrays = [], {"weights": posterior.shares, "limits": posterior.support.limits}
+    for i, (name, fit) in enumerate(posterior.fits.items()):
+        member, own = _parts(fit)
+        members.append({"name": name} | member)
+        arrays |= within(f"members/{i}", own)
+    training = posterior.training
+    if _drop_idle_levels(members):
+        training = replace(training, digest=None)  # it counts on the levels' numbers
+    arrays |= within("extents", training.extents) | within("effects", posterior.saved_effects)
+    manifest = {
+        "members": members,
+        "training": _besides(training, "extents", "seen")
+        | {"seen": [[each.use, each.checksum] for each in training.seen]},
+        "support": _besides(posterior.support, "lower", "upper", "least"),
+        "stretch": posterior.stretch,
+        **dict.fromkeys(("stacking", "calibration", "reference")),
+    }
+    if stacking := posterior.stacking:
+        choices = {name: _encoded_or_none(each) for name, each in stacking.choices.items()}
+        arrays["stacking/scores"] = stacking.scores
+        manifest["stacking"] = {
+            "learner": encode(stacking.learner.with_own_models({})),
+            "extra": [name for name in posterior.fits if name in stacking.learner.own_models],
+            "choices": {n: v for n, v in choices.items() if v is not None and n != "device"},
+            "decisions": stacking.decisions,
+            "is_complete": stacking.is_complete,
+        }
+    if calibration := posterior.calibration:
+        manifest["calibration"] = _besides(calibration, "tables")
+        arrays |= {f"calibration/{i}": t for i, t in enumerate(calibration.summarised().tables)}
+    if posterior.reference:
+        reference = posterior.reference._asdict()
+        manifest["reference"] = {"by": reference.pop("by")}
+        arrays |= within("reference", reference)
     archive.write(Path(path), manifest, {name: _array(each) for name, each in arrays.items()})
 
 
-def _stack_parts(stack: Stack) -> Parts:
-    """The members lie in numbered folders. The stack alone holds the tasks' fingerprints."""
-    arrays = {"mixture": stack.mixture, "limits": stack.limits} | within("records", stack.records)
-    members = []
-    for i, (name, member) in enumerate(stack.members.items()):
-        manifest, own = _parts(member.without_tasks())
-        members.append(manifest | {"name": name, "is_extra": name in stack.learner.own_models})
-        arrays |= within(f"members/{i}", own)
+def _besides(record: Any, *names: str) -> dict[str, Any]:
     return {
-        "learner": encode(stack.learner.with_own_models({})),
-        "members": members,
-        "stretch": stack.stretch,
-        "decisions": stack.decisions,
-        "tasks": stack.temperatures.tasks,
-        "choices": {
-            name: saved
-            for name, each in stack.choices.items()
-            if name not in ("dtype", "device") and (saved := _encoded_or_none(each)) is not None
-        },
-    }, arrays
+        each.name: getattr(record, each.name) for each in fields(record) if each.name not in names
+    }
 
 
-def _parts(posterior: Fit) -> Parts:
-    model, data = posterior.model, posterior.model.data
-    chains = [_savable(chain) for chain in posterior.chains]
+def _drop_idle_levels(members: list[dict[str, Any]]) -> bool:
+    """Leave out the labels of pooled levels that have no effects of their own, and say if any were.
+
+    Each of those lies within one task, so its label may be a person's, and no prediction needs it.
+    """
+    sites, dropped = [{name for name, _ in each["sites"]} for each in members], False
+    for i, column in enumerate(members[0]["schema"]["pooled"]):
+        scale, effects = (f"pooled.{column['name']}.{part}" for part in ("scale", "effects"))
+        if column["levels"] and all(scale in own and effects not in own for own in sites):
+            dropped = True
+            for member in members:
+                member["schema"]["pooled"][i]["levels"] = []
+    return dropped
+
+
+def _parts(fit: Fit) -> Parts:
+    model, data = fit.model, fit.model.data
+    size, shared = fit.priors.shape[-1], _shared_size(fit)
+    chains = [_savable(chain, shared < size) for chain in fit.chains]
     tensors = {name: fact for name, fact in data.facts.items() if isinstance(fact, Tensor)}
     try:
-        settings = {name: encode(getattr(posterior, name)) for name in _SETTINGS}
+        settings = {name: encode(getattr(fit, name)) for name in _SETTINGS}
     except NotSavableError as error:
         raise InputError(
             f"Your own {error} cannot be saved. Call register({error}) first."
@@ -93,56 +128,109 @@ def _parts(posterior: Fit) -> Parts:
         "method": encode(chains[0].method),
         "steps": [chain.state.step for chain in chains],
     }
-    arrays = {"priors": posterior.priors, "centre": chains[0].centre, "spread": chains[0].spread}
-    arrays |= within("facts", tensors) | within("records", posterior.records)
-    for i, chain in enumerate(chains):
-        arrays |= within(f"chains/{i}", {name: getattr(chain.state, name) for name in _STATE})
+    vectors = {"priors": fit.priors, "centre": chains[0].centre, "spread": chains[0].spread}
+    arrays = within("facts", tensors)
+    for i, (chain, own) in enumerate(zip(chains, fit.chains, strict=True)):
+        vectors |= within(f"chains/{i}", _state(chain))
         arrays |= within(f"history/{i}", chain.history)
         if chain.state.tuning is not None:
             arrays[f"chains/{i}/tuning"] = chain.state.tuning
-        if chain is not posterior.chains[i]:
-            own = {name: getattr(posterior.chains[i].state, name) for name in _STATE}
-            arrays |= within(f"records/{_OWN_STATE}/{i}", own)
-    return manifest, arrays
+        if shared == size and (chain is not own or fit.own_states):
+            arrays |= within(f"own_method/{i}", fit.own_states[i] if chain is own else _state(own))
+    if shared < size:
+        vectors = {name: each[..., :shared] for name, each in vectors.items()}
+    return manifest, arrays | vectors
+
+
+def _state(chain: Approximation) -> dict[str, Tensor]:
+    return {name: getattr(chain.state, name) for name in _STATE}
+
+
+def _shared_size(fit: Fit) -> int:
+    """The first coordinates of φ, which are saved. A model may keep further ones for each task."""
+    phi = {name: values[0] for name, values in fit.phis.items()}
+    shared = fit.model.for_tasks(phi, torch.zeros(0, dtype=torch.long))
+    return fit.priors.shape[-1] - sum(phi[name].numel() - shared[name].numel() for name in phi)
 
 
 def load(
     path: str | os.PathLike[str],
-    model: Any,
-    dtype: torch.dtype | None,
-    device: torch.device | str | None,
+    model: Any = None,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
     method: MethodLike | None = None,
-) -> Fit:
+) -> Posterior:
     """See `pyro_pacoh.load`."""
     path = Path(path)
     manifest, arrays = archive.read(path)
     try:
-        manifest, arrays = upgrade(manifest, arrays)
         with isolated(0):
-            posterior = (_stack if "members" in manifest else _fit)(
-                manifest, arrays, model, dtype, checked_device(device)
-            )
+            posterior = _posterior(*upgrade(manifest, arrays), model, dtype, checked_device(device))
     except PacohError:
         raise
     except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
         raise archive.damaged(path, error) from error
+    name, fit = posterior.leading_name, posterior.leading_fit
     if method is not None:
         with isolated(0):
-            posterior = _with_method(posterior, method_named(method, [posterior.method]))
-    warn_if_unfinished(posterior, path)
+            fit = _with_method(fit, method_named(method, [fit.method]))
+        posterior = replace(posterior, fits={**posterior.fits, name: fit})
+    if not posterior.is_finished:
+        where = f"at step {fit.steps:,} of {fit.schedule.steps:,}"
+        where = "before all members were tried" if posterior.stacking else where
+        warn(
+            f"{path} holds a fit that never finished: it stopped {where}, so its predictions may "
+            "be poor. Finish it with load(path).resume(tasks).",
+            ReliabilityWarning,
+        )
     return posterior
 
 
-def _stack(
+def _posterior(
     manifest: Mapping[str, Any], arrays: Mapping[str, np.ndarray], given: Any, *where: Any
-) -> Stack:
-    learner, records = decode(manifest["learner"]), under("records", arrays)
+) -> Posterior:
+    stacking, calibration, reference = None, None, None
+    if manifest["stacking"] is None:
+        (entry,) = manifest["members"]
+        fits = {entry["name"]: _fit(entry, under("members/0", arrays), given, *where)}
+    else:
+        fits, stacking = _members(manifest, arrays, given, *where)
+    if manifest["calibration"] is not None:
+        targets = next(iter(fits.values())).schema.targets
+        tables = [arrays[f"calibration/{i}"].reshape(2, -1) for i in range(len(targets))]
+        calibration = Calibration(tables, **manifest["calibration"])
+    if manifest["reference"] is not None:
+        reference = Reference(**manifest["reference"], **under("reference", arrays))
+    training = manifest["training"] | {
+        "sizes": tuple(manifest["training"]["sizes"]),
+        "seen": tuple(Seen(*each) for each in manifest["training"]["seen"]),
+        "extents": under("extents", arrays),
+    }
+    lower, upper, least = arrays["limits"]
+    return Posterior(
+        fits,
+        arrays["weights"].reshape(len(fits)),
+        Training(**training),
+        Support(lower, upper, least=least, **manifest["support"]),
+        float(manifest["stretch"]),
+        stacking,
+        calibration,
+        reference,
+        under("effects", arrays),
+    )
+
+
+def _members(
+    manifest: Mapping[str, Any], arrays: Mapping[str, np.ndarray], given: Any, *where: Any
+) -> tuple[dict[str, Fit], Stacking]:
+    saved = manifest["stacking"]
+    learner = decode(saved["learner"])
     if given is not None and type(given) is not type(learner):
         raise ModelError(
             f"This prior is of {learner!r}. Leave out model=, or if it has members of your own, "
             "pass that Auto(extra=...) again."
         )
-    own, members = {} if given is None else given.own_models, {}
+    own, fits = {} if given is None else given.own_models, {}
     for i, entry in enumerate(manifest["members"]):
         name = entry["name"]
         if entry["model"] is None and name not in own:
@@ -151,23 +239,16 @@ def _stack(
                 f"load(path, model=Auto(extra={{{name!r}: ...}}))."
             )
         try:
-            fit = _fit(entry, under(f"members/{i}", arrays), own.get(name), *where)
+            fits[name] = _fit(entry, under(f"members/{i}", arrays), own.get(name), *where)
         except ModelError as error:
             raise ModelError(f"The member {name!r} does not match. {error}") from error
-        members[name] = replace(fit, records={**fit.records, **prints_of(records)})
-    extra = [entry["name"] for entry in manifest["members"] if entry["is_extra"]]
-    stack = Stack.of_members(
-        members,
-        arrays["mixture"].reshape(2, len(members)),
-        stretch=float(manifest["stretch"]),
-        limits=arrays["limits"],
-        decisions=tuple(manifest["decisions"]),
-        learner=learner.with_own_models({n: own.get(n, members[n].model) for n in extra}),
-        choices={name: decode(each) for name, each in manifest["choices"].items()},
-        records=records,
+    return fits, Stacking(
+        learner.with_own_models({n: fits[n].model for n in saved["extra"]} | dict(own)),
+        {name: decode(each) for name, each in saved["choices"].items()},
+        tuple(saved["decisions"]),
+        arrays["stacking/scores"].reshape(len(fits)),
+        bool(saved["is_complete"]),
     )
-    count = manifest["tasks"]  # a member may have seen fewer
-    return replace(stack, temperatures=replace(stack.temperatures, tasks=count))
 
 
 def _fit(
@@ -180,8 +261,49 @@ def _fit(
     dtype = dtype or _DTYPES[manifest["dtype"]]
     check_dtype(dtype)
     check_computes(device)
-    data = _data(manifest, arrays, dtype, device)
-    return _posterior(manifest, arrays, _model(manifest, given, data))
+    model = _model(manifest, given, _data(manifest, arrays, dtype, device))
+    start, unit = (each.to(**model.data.like) for each in frame_of(model.hyper_prior))
+    shared = arrays["centre"].shape[-1]
+
+    def tensor(name: str) -> Tensor:
+        if not np.isfinite(arrays[name]).all():
+            raise FormatError(f"The saved prior is damaged: {name} is not finite. Save it anew.")
+        return torch.from_numpy(arrays[name]).to(**model.data.like)
+
+    def vector(name: str, rest: Tensor) -> Tensor:
+        """With the coordinates of single tasks as they were before the fit."""
+        saved, rest = tensor(name), rest.flatten()[shared:]
+        return torch.cat([saved, rest.expand(*saved.shape[:-1], -1)], -1) if len(rest) else saved
+
+    def state(folder: str, step: int) -> State:
+        tuning = tensor(f"{folder}/tuning") if f"{folder}/tuning" in arrays else None
+        parts = {name: vector(f"{folder}/{name}", 0 * start) for name in _STATE}
+        return State(**parts, step=step, tuning=tuning)
+
+    centre, spread = vector("centre", start), vector("spread", unit)
+    vectorize = model.hypotheses.can_vectorize
+    latents = Latents(model.hyper_prior, centre, spread, {}, vectorize)
+    chains = tuple(
+        Approximation(
+            model.hyper_prior,
+            decode(manifest["method"]).bind(latents),
+            state(f"chains/{i}", step),
+            centre,
+            spread,
+            {name: column.tolist() for name, column in under(f"history/{i}", arrays).items()},
+            vectorize,
+        )
+        for i, step in enumerate(manifest["steps"])
+    )
+    if arrays["priors"].shape[1:] != arrays["centre"].shape[1:] or not chains:
+        raise ValueError("the arrays do not fit together")
+    own_states = tuple(
+        {name: tensor(f"own_method/{i}/{name}") for name in _STATE}
+        for i in range(len(chains) if under("own_method", arrays) else 0)
+    )
+    settings = {name: decode(manifest[name]) for name in _SETTINGS}
+    priors = vector("priors", start)
+    return Fit(model, chains=chains, priors=priors, own_states=own_states, **settings)
 
 
 def _data(
@@ -235,68 +357,38 @@ def _is_same(given: Model, saved: Model, data: DataSpec) -> bool:
         return False
 
 
-def _posterior(manifest: Mapping[str, Any], arrays: Mapping[str, np.ndarray], model: Model) -> Fit:
-    def tensor(name: str) -> Tensor:
-        if not np.isfinite(arrays[name]).all():
-            raise FormatError(f"The saved prior is damaged: {name} is not finite. Save it anew.")
-        return torch.from_numpy(arrays[name]).to(**model.data.like)
-
-    def state(folder: str, step: int) -> State:
-        tuning = tensor(f"{folder}/tuning") if f"{folder}/tuning" in arrays else None
-        return State(
-            **{name: tensor(f"{folder}/{name}") for name in _STATE}, step=step, tuning=tuning
-        )
-
-    vectorize = model.hypotheses.can_vectorize
-    latents = Latents(model.hyper_prior, tensor("centre"), tensor("spread"), {}, vectorize)
-    chains = tuple(
-        Approximation(
-            model.hyper_prior,
-            decode(manifest["method"]).bind(latents),
-            state(f"chains/{i}", step),
-            tensor("centre"),
-            tensor("spread"),
-            {name: column.tolist() for name, column in under(f"history/{i}", arrays).items()},
-            vectorize,
-        )
-        for i, step in enumerate(manifest["steps"])
-    )
-    if arrays["priors"].shape[1:] != arrays["centre"].shape[1:] or not chains:
-        raise ValueError("the arrays do not fit together")
-    settings = {name: decode(manifest[name]) for name in _SETTINGS}
-    records = under("records", arrays)
-    return Fit(model, chains=chains, priors=tensor("priors"), records=records, **settings)
-
-
-def _with_method(posterior: Fit, method: Method) -> Fit:
+def _with_method(fit: Fit, method: Method) -> Fit:
     """Give a fit that was saved as draws its own method and state again."""
-    saved, own = posterior.method, under(_OWN_STATE, posterior.records)
+    saved = fit.method
     if repr(method) == repr(saved):
-        return posterior
-    if not isinstance(saved, Draws) or not own:
+        return fit
+    if not isinstance(saved, Draws) or not fit.own_states:
         raise InputError(f"This prior is of {saved!r}, as far as its file goes. Leave out method=.")
     if saved.source != repr(method):
         raise InputError(f"This prior was fitted by {saved.source}, not {method!r}. Pass that.")
     chains = []
-    for i, chain in enumerate(posterior.chains):
-        parts: dict[str, Any] = {
-            name: torch.from_numpy(own[f"{i}/{name}"]).to(chain.centre) for name in _STATE
-        }
+    for chain, own in zip(fit.chains, fit.own_states, strict=True):
+        parts: dict[str, Any] = dict(own)
         bound = method.bind(Latents(chain.model, chain.centre, chain.spread, {}, chain.vectorize))
         chains.append(replace(chain, method=bound, state=chain.state._replace(**parts)))
         chains[-1].draw(1)  # a guide checks that the parameters are its own
-    records = {k: v for k, v in posterior.records.items() if not k.startswith(f"{_OWN_STATE}/")}
-    return replace(posterior, chains=tuple(chains), records=records)
+    return replace(fit, chains=tuple(chains), own_states=())
 
 
-def _savable(chain: Approximation) -> Approximation:
-    """A method that holds code which is not registered is saved as draws from its result."""
-    if _encoded_or_none(chain.method) is not None:
+def _savable(chain: Approximation, is_cut: bool) -> Approximation:
+    """The chain, or else draws from its result.
+
+    A file cannot hold a method's code, nor, if φ `is_cut`, a state that does not line up with φ.
+    """
+    state = chain.state
+    lines_up = state.tuning is None and state.parameters.shape[-1] == chain.centre.shape[-1]
+    if _encoded_or_none(chain.method) is not None and (lines_up or not is_cut):
         return chain
     with isolated(0):
-        u, _ = chain.method.draw(chain.state.parameters, chain.centre.shape[-1], _DRAWS_OF_A_GUIDE)
-    state = State.at(u)._replace(step=chain.state.step)
-    return replace(chain, method=Draws(repr(chain.method)), state=state)
+        u, _ = chain.method.draw(state.parameters, chain.centre.shape[-1], _DRAWS_OF_A_GUIDE)
+    return replace(
+        chain, method=Draws(repr(chain.method)), state=State.at(u)._replace(step=state.step)
+    )
 
 
 def _encoded_or_none(settings: Any) -> Any:

@@ -8,8 +8,7 @@ import torch
 
 from ..model.base import Model
 from ..settings import check_level
-from .calibration import Calibration
-from .state import FitState
+from .fit import Fit
 
 _DRAWS_FOR_INTERVALS = 20
 _MOST_ROWS_A_SITE = 32
@@ -60,6 +59,21 @@ def summarise(
     return summary
 
 
+def by_member(summaries: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
+    """One table of several, by the prefix of their rows. A note names those that it concerns."""
+    if list(summaries) == [""]:
+        return summaries[""]
+    table = Summary(
+        pd.concat(each.add_prefix(prefix, axis=0) for prefix, each in summaries.items())
+    )
+    concerned: dict[str, list[str]] = {}
+    for prefix, each in summaries.items():
+        for note in each.attrs["notes"]:
+            concerned.setdefault(note, []).append(prefix.removesuffix("."))
+    table.attrs["notes"] = [f"{', '.join(names)}: {note}" for note, names in concerned.items()]
+    return table
+
+
 def units_note(model: Model, advice: str = "") -> str | None:
     """Say so if the model's parameters are not in the data's units."""
     scaling = model.data.scaling
@@ -79,28 +93,25 @@ def element_name(site: str, index: tuple[int, ...]) -> str:
     return site + (f"[{', '.join(map(str, index))}]" if index else "")
 
 
-def describe(posterior: FitState) -> str:
-    """What was fitted, to what, how, and at which temperatures."""
-    schema, temperatures = posterior.model.data.schema, posterior.temperatures
-    smallest, largest = sizes = posterior.records["size_range"].tolist()
+def describe(fit: Fit, sizes: tuple[int, int]) -> dict[str, str]:
+    """What was fitted, to what, how, and at which temperatures, for tasks within these sizes."""
+    schema, temperatures = fit.model.data.schema, fit.temperatures
     weights = temperatures.weights(torch.tensor(sizes, dtype=torch.float64)).tolist()
     inputs = ", ".join(schema.x_columns) or "no inputs"
     inputs = f"inputs of shape {schema.x_shape}" if schema.image_shape else inputs
-    chains = f"{len(posterior.chains)} chains of " * (len(posterior.chains) > 1)
+    chains = f"{len(fit.chains)} chains of " * (len(fit.chains) > 1)
     lines = {
-        "model": repr(posterior.model),
-        "data": f"{temperatures.tasks:,} tasks of {_span(smallest, largest)} points; "
+        "model": repr(fit.model),
+        "data": f"{temperatures.tasks:,} tasks of {_span(*sizes)} points; "
         f"{', '.join(schema.y_columns)} from {inputs}",
-        "objective": repr(posterior.objective),
+        "objective": repr(fit.objective),
         "tempering": f"{temperatures}; task weight {_span(*weights)}",
-        "method": f"{posterior.method!r}, {chains}{posterior.steps:,} of "
-        f"{posterior.schedule.steps:,} steps, seed {posterior.seed}",
+        "method": f"{fit.method!r}, {chains}{fit.steps:,} of "
+        f"{fit.schedule.steps:,} steps, seed {fit.seed}",
     }
-    if posterior.chosen_adaptation:
-        lines["adaptation"] = repr(posterior.chosen_adaptation)
-    if calibration := Calibration.read(posterior.records):
-        lines["calibrated"] = f"for {calibration.new_task}"
-    return "\n".join(["HyperPosterior", *(f"  {key:<10} {text}" for key, text in lines.items())])
+    if fit.chosen_adaptation:
+        lines["adaptation"] = repr(fit.chosen_adaptation)
+    return lines
 
 
 def _span(*ends: float) -> str:

@@ -20,41 +20,33 @@ from ..tasks.filling import filled, unfilled
 from ..tasks.forms import as_queries, extended
 from ..tasks.pairing import aligned
 from .calibration import Calibration
-from .gibbs import Gibbs
-from .guards import Records, warn_of_queries
+from .gibbs import Gibbs, StackedGibbs
+from .guards import warn_of_queries
 from .prediction import Prediction
-from .summary import summarise, units_note
-
-
-class Adapted(Protocol):
-    """What a posterior makes of some contexts."""
-
-    @property
-    def gibbs(self) -> Gibbs:
-        """The Gibbs posteriors of the model, or of the leading one among several."""
-
-    def select(self, position: int) -> "Adapted":
-        """One of the tasks."""
-
-    def predict(self, queries: Tasks) -> Prediction:
-        """Predict at encoded queries, which are paired with the contexts by position."""
+from .summary import by_member, summarise, units_note
+from .training import Training
 
 
 class Adapter(Protocol):
-    """What adapted tasks and their scores need of a `Predictor`."""
+    """What adapted tasks and their scores need of a `Posterior`."""
 
     @property
     def schema(self) -> Schema: ...
 
     @property
-    def records(self) -> Records: ...
+    def training(self) -> Training: ...
+
+    @property
+    def calibration(self) -> Calibration | None: ...
+
+    def prefix(self, member: str) -> str: ...
 
     def adapt_many(
         self,
         contexts: Tasks,
         *,
         method: AdaptationLike = None,
-        weighted: bool = False,
+        weighted: bool | None = None,
         seed: int | None = 0,
     ) -> "TaskPosteriors": ...
 
@@ -69,9 +61,9 @@ class TaskPosteriors(Sequence["TaskPosterior"]):
 
     posterior: Adapter
     contexts: Tasks
-    adapted: Adapted
+    adapted: StackedGibbs
     method: AdaptationLike
-    weighted: bool
+    weighted: bool | None
     seed: int | None
 
     def __len__(self) -> int:
@@ -102,16 +94,18 @@ class TaskPosteriors(Sequence["TaskPosterior"]):
         )
 
     def _predict(self, queries: Tasks) -> Prediction:
-        warn_of_queries(self.posterior.records, queries)
+        warn_of_queries(self.posterior.training.extents, queries)
         prediction = self.adapted.predict(queries)
-        if (calibration := Calibration.read(self.posterior.records)) is None:
+        if (calibration := self.posterior.calibration) is None:
             return prediction
-        adaptation = repr(self.adapted.gibbs.adaptation) + " with weighted=True" * self.weighted
+        leading = self.adapted.leading
+        is_usual = self.weighted in (None, leading.fit.model.weighs_priors)
+        adaptation = repr(leading.adaptation) + f" with weighted={self.weighted}" * (not is_usual)
         calibration = calibration.used_for(self.contexts, queries, adaptation)
         return replace(prediction, _calibration=calibration)
 
     def __repr__(self) -> str:
-        return f"TaskPosteriors({self.contexts!r}, adapted by {self.adapted.gibbs.adaptation!r})"
+        return f"TaskPosteriors({self.contexts!r}, adapted by {self.adapted.leading.adaptation!r})"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -139,23 +133,35 @@ class TaskPosterior:
         return self._batch.readapted(extended(self.context, x, y))[0]
 
     def sample(self, count: int = 1000, seed: int | None = None) -> dict[str, np.ndarray]:
-        """Draws of the task's own parameters, the sites of `prior`, in the model's units."""
+        """Draws of the task's own parameters, the sites of `prior`, in the model's units.
+
+        A mixture has each member's under its name, as "mixed.f".
+        """
         check_count("count", count)
-        hypotheses = self.gibbs.fit.model.hypotheses
-        with isolated(seed), torch.no_grad():
-            values = partial(hypotheses.values, task=self.gibbs.task)
-            drawn = hypotheses.over(values, *self.gibbs.draw(count))
-        return {name: value.cpu().numpy() for name, value in drawn.items()}
+        return {
+            prefix + name: values
+            for prefix, gibbs in self._members.items()
+            for name, values in _sites(gibbs, count, seed).items()
+        }
 
     def summary(self, level: float = 0.9) -> pd.DataFrame:
         """The mean, standard deviation and central interval of each of the task's parameters."""
-        return summarise(self.sample(4000, seed=0), level, units_note(self.gibbs.fit.model))
+        return by_member(
+            {
+                prefix: summarise(_sites(gibbs, 4000, 0), level, units_note(gibbs.fit.model))
+                for prefix, gibbs in self._members.items()
+            }
+        )
+
+    @property
+    def _members(self) -> dict[str, Gibbs]:
+        return {self.posterior.prefix(name): each for name, each in self.adapted.members.items()}
 
     def to_arviz(self, *, draws: int = 1000, seed: int | None = 0) -> Any:
         """The Gibbs posterior as ArviZ data, with at most as many draws as it really has."""
         from .arviz.task import task_to_arviz  # xarray is slow to import
 
-        return task_to_arviz(self.gibbs, self.context, draws, seed)
+        return task_to_arviz(self.adapted, self.context, draws, seed, "" not in self._members)
 
     @property
     def guide(self) -> PyroModel:
@@ -173,12 +179,24 @@ class TaskPosterior:
 
     @property
     def gibbs(self) -> Gibbs:
-        """The batched posteriors behind this task, in the model's units."""
-        return self._batch.adapted.gibbs
+        """The leading member's posteriors of this task, in its units."""
+        return self._batch.adapted.leading
+
+    @property
+    def adapted(self) -> StackedGibbs:
+        """All members' posteriors of this task."""
+        return self._batch.adapted
 
     def __repr__(self) -> str:
-        points, priors = len(self.context.x), len(self.gibbs.fit.priors)
+        points, priors = len(self.context.x), sum(len(m.fit.priors) for m in self._members.values())
         return f"TaskPosterior({points} context points, {priors} priors, {self.gibbs.adaptation!r})"
+
+
+def _sites(gibbs: Gibbs, count: int, seed: int | None) -> dict[str, np.ndarray]:
+    hypotheses = gibbs.fit.model.hypotheses
+    with isolated(seed), torch.no_grad():
+        drawn = hypotheses.over(partial(hypotheses.values, task=gibbs.task), *gibbs.draw(count))
+    return {name: value.cpu().numpy() for name, value in drawn.items()}
 
 
 def check_adapted(adapted: Any) -> None:

@@ -3,6 +3,7 @@
 import base64
 import io
 import os
+import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import suppress
@@ -19,17 +20,15 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from .. import plots
-from ..api.explained import leading
 from ..api.hyper import HyperPosterior
 from ..bounds.certificate import certify
 from ..bounds.losses import LossFunction
 from ..diagnostics.checks.diagnosis import diagnose
 from ..diagnostics.checks.examination import CannotCheckError, Examination
-from ..diagnostics.checks.findings import Diagnosis
+from ..diagnostics.checks.findings import Diagnosis, Finding
 from ..diagnostics.density import evenly
-from ..diagnostics.known_tasks import with_tasks
 from ..errors import InputError, PacohError
-from ..posterior.fit import Fit
+from ..posterior.posterior import Posterior
 from ..posterior.scores import as_episodes
 from ..runtime.isolation import chosen_seed
 from ..runtime.jobs import run_jobs
@@ -41,6 +40,9 @@ from ..tasks.files import replacing
 _THIS = "this prior"
 _TASKS_IN_A_PICTURE = 200
 _DOTS_AN_INCH = 130
+
+# Gives the text of an error as the page may show it.
+Teller = Callable[[object], str]
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ def report(
     context_size: float | None = None,
     by: str = "random",
     loss: LossFunction | None = None,
+    names: bool = False,
     seed: int | None = 0,
     executor: Executor | None = None,
     progress: bool = True,
@@ -71,13 +74,14 @@ def report(
     Args:
         tasks: the training tasks, for a loaded posterior. Without them the page is shorter.
         held_out: other tasks to judge the fit on. Without them it is repeated in `folds`.
+        names: show the labels of tasks. By default the page names none, though it shows their
+            points.
         loss: that of the certificate, as in `certify`. The rest is as in `compare`.
     """
-    path, seed, posterior = Path(path), chosen_seed(seed), with_tasks(posterior, tasks)
+    path, seed, posterior = Path(path), chosen_seed(seed), posterior.with_tasks(tasks)
     if path.is_dir() or not path.parent.is_dir():
         raise InputError(f"{path} cannot be written. Name a file in a folder that exists.")
-    judged: Fit = posterior
-    is_mixture = posterior.leading is not posterior
+    judged: Posterior = posterior
     tasks, episodes = posterior.tasks, None
     comparison = _note("It needs the training tasks, of which there must be two or more.")
     if held_out is not None:
@@ -103,20 +107,22 @@ def report(
             episodes = as_episodes(held_out, context_size, by, seed)
     split = {"context_size": context_size, "by": by, "seed": seed}
 
-    jobs = [(picture,) for picture in _pictures(posterior, judged, episodes, by, seed)]
+    labelled = [each for each in (tasks, *(episodes or ())) if each is not None and not names]
+    told = partial(_told, hidden={part for each in labelled for part in _label_parts(each)})
+    jobs = [(each, told) for each in _pictures(posterior, judged, episodes, by, names, seed)]
     schema = posterior.schema
-    of_one = _note("The checks of the method concern the mixture's leading member.") * is_mixture
     inputs = ", ".join(schema.x_columns[:3]) + ", …" * (len(schema.x_columns) > 3)
     inputs = inputs or ", ".join(column.name for column in schema.pooled)
     page = Template(files(__package__).joinpath("report.html").read_text("utf-8")).substitute(
         title=escape(f"A prior for {', '.join(schema.y_columns)} from {inputs or 'images'}"),
         description=escape(dedent(repr(posterior).removeprefix("HyperPosterior\n"))),
         headline=escape(diagnosis.headline),
-        verdicts=_verdicts(diagnosis),
-        effects=_effects(posterior),
-        of_one=of_one,
+        verdicts=_verdicts(diagnosis, told),
+        effects=_effects(posterior, told),
         comparison=comparison,
-        certificate=_certificate(judged, held_out, judged is not posterior, loss=loss, **split),
+        certificate=_certificate(
+            judged, held_out, judged is not posterior, told, loss=loss, **split
+        ),
         summary=_table(posterior.summary()),
         pictures="\n".join(  # here, where the user's matplotlib style holds
             run_jobs(_figure, jobs, None, "pictures" if progress else None, is_local=True)
@@ -128,7 +134,12 @@ def report(
 
 
 def _pictures(
-    posterior: HyperPosterior, judged: Fit, episodes: Episodes | None, by: str, seed: int
+    posterior: HyperPosterior,
+    judged: Posterior,
+    episodes: Episodes | None,
+    by: str,
+    names: bool,
+    seed: int,
 ) -> Iterator[_Picture]:
     """`judged` is the fit that has not seen `episodes`."""
     tasks = posterior.tasks
@@ -138,7 +149,7 @@ def _pictures(
         partial(plots.effects, posterior),
     )
     if tasks is not None:
-        yield _Picture("The tasks", "The training data.", partial(plots.tasks, tasks))
+        yield _Picture("The tasks", "The training data.", partial(plots.tasks, tasks, names=names))
         yield _Picture(
             "Before the fit",
             "Functions that the model allows. They should span the data.",
@@ -154,7 +165,7 @@ def _pictures(
         yield _Picture(
             "Shrinkage",
             "A posterior follows its task's points only as far as they are convincing.",
-            partial(plots.shrinkage, posterior),
+            partial(plots.shrinkage, posterior, names=names),
         )
     if episodes is not None:
         shown = Episodes(*(evenly(part, _TASKS_IN_A_PICTURE) for part in episodes))
@@ -164,24 +175,24 @@ def _pictures(
             "Below the diagonal, predictions are overconfident." + refit,
             partial(plots.calibration, judged, shown, seed=seed),
         )
-        both = {_THIS: judged, ALONE: unlearned(leading(judged), seed)}
+        both = {_THIS: judged, ALONE: unlearned(judged, seed)}
         yield _Picture(
             "What the prior is worth",
             "The score on held-out tasks as their context grows." + refit,
             partial(plots.learning_curve, both, shown, by=by, seed=seed),
         )
-        first = shown.context[0]
+        first = f"the held-out task {shown.context[0].label}" if names else "a held-out task"
         adapted = judged.adapt_many(shown.context[[0]])[0]
         yield _Picture(
             "A new task",
-            f"The prediction for the held-out task {first.label}." + refit,
+            f"The prediction for {first}." + refit,
             partial(plots.prediction, adapted, shown.query),
         )
     if tasks is not None:
         yield _Picture(
             "The training tasks' posteriors",
             "Each lies between the task's own points and the prior.",
-            partial(plots.task_posteriors, posterior, most=6),
+            partial(plots.task_posteriors, posterior, most=6, names=names),
         )
     yield _Picture(
         "What the tasks taught",
@@ -190,13 +201,13 @@ def _pictures(
     )
 
 
-def _figure(picture: _Picture) -> str:
+def _figure(picture: _Picture, told: Teller) -> str:
     """A picture that does not apply to this model or data leaves its reason in its place."""
     figure, image = Figure(), io.BytesIO()
     try:
         picture.draw(ax=figure)
     except PacohError as reason:
-        return f"<figure><h3>{escape(picture.title)}</h3>{_note(reason)}</figure>"
+        return f"<figure><h3>{escape(picture.title)}</h3>{_note(told(reason))}</figure>"
     figure.savefig(image, format="png", dpi=_DOTS_AN_INCH, metadata={"Software": None})
     source = "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
     return (
@@ -206,35 +217,55 @@ def _figure(picture: _Picture) -> str:
     )
 
 
-def _effects(posterior: HyperPosterior) -> str:
+def _effects(posterior: HyperPosterior, told: Teller) -> str:
     try:
         return _table(posterior.effects())
     except PacohError as reason:
-        return _note(f"There are none to show. {reason}")
+        return _note(f"There are none to show. {told(reason)}")
 
 
 def _certificate(
-    posterior: Fit, fresh: Tasks | Episodes | None, is_refit: bool, **options: Any
+    posterior: Posterior,
+    fresh: Tasks | Episodes | None,
+    is_refit: bool,
+    told: Teller,
+    **options: Any,
 ) -> str:
     if fresh is None:
         return _note("A certificate needs held-out tasks.")
     try:
         certificate = certify(posterior, fresh, **options)
     except PacohError as reason:
-        return _note(f"There is no certificate. {reason}")
+        return _note(f"There is no certificate. {told(reason)}")
     sentence, details = str(certificate).split("\n\n", 1)
     html = f"<p><strong>{escape(sentence)}</strong></p><pre>{escape(details)}</pre>"
     refit = "This is for a refit with some tasks held out. Give held-out tasks to certify this fit."
     return html + _note(refit) * is_refit
 
 
-def _verdicts(diagnosis: Diagnosis) -> str:
+def _verdicts(diagnosis: Diagnosis, told: Teller) -> str:
+    def message(finding: Finding) -> str:
+        return told(finding.message) if finding.status == "skipped" else finding.message
+
     return "\n".join(
         f'<tr><td><span class="status {finding.status}">{finding.status}</span></td>'
         f"<th>{escape(name)}</th>"
-        f"<td>{escape(finding.message)} <strong>{escape(finding.advice)}</strong></td></tr>"
+        f"<td>{escape(message(finding))} <strong>{escape(finding.advice)}</strong></td></tr>"
         for name, finding in diagnosis.items()
     )
+
+
+def _label_parts(tasks: Tasks) -> Iterator[str]:
+    for label in tasks.labels if tasks.labelled else ():
+        yield from map(str, label if isinstance(label, tuple) else [label])
+
+
+def _told(reason: object, hidden: set[str]) -> str:
+    """An error's text, unless one of the `hidden` labels may stand in it."""
+    text = str(reason)
+    if any(each in text and re.search(rf"(?<!\w){re.escape(each)}(?!\w)", text) for each in hidden):
+        return "The reason names a task, so it is shown only with names=True."
+    return text
 
 
 def _table(table: pd.DataFrame) -> str:

@@ -13,9 +13,8 @@ from ..families.gp import GP
 from ..fitting.folds import Options, Split, checked, fit_and_score, options_of, splits
 from ..fitting.start import Learner
 from ..model.base import Model
-from ..posterior.fit import Fit
+from ..posterior.posterior import Posterior
 from ..posterior.scores import Scores, joined
-from ..posterior.stack import Stack
 from ..posterior.summary import Summary
 from ..runtime.isolation import chosen_seed
 from ..runtime.jobs import run_jobs
@@ -24,7 +23,7 @@ from ..tasks import Episodes, Tasks
 from .references import score_alone, score_pooled
 
 ALONE, POOLED = "no meta-learning", "all tasks pooled"
-Candidate = Model | Learner | Fit | Options
+Candidate = Model | Learner | Posterior | Options
 Scorer = Callable[[Options, Split, float], Scores]
 
 # The scores that can rank, best first, and whether more is better.
@@ -40,7 +39,7 @@ class Table(Summary):
 
 
 def compare(
-    candidates: Mapping[str, Candidate] | Sequence[Candidate] | Model | Learner | Fit,
+    candidates: Mapping[str, Candidate] | Sequence[Candidate] | Model | Learner | Posterior,
     tasks: Tasks,
     *,
     held_out: Tasks | Episodes | None = None,
@@ -78,7 +77,7 @@ def compare(
     first = _one_model(next(iter(named.values())))
     rows: dict[str, tuple[Scorer, Candidate]] = {}
     for name, candidate in named.items():
-        is_ready = held_out is not None and isinstance(candidate, Fit)
+        is_ready = held_out is not None and isinstance(candidate, Posterior)
         rows[name] = partial(_score, candidate) if is_ready else fit_and_score, candidate
     rows |= {ALONE: (score_alone, first), POOLED: (score_pooled, first)}
     jobs = [
@@ -115,20 +114,20 @@ def _score(posterior: Any, options: Options, split: Split, level: float) -> Scor
 
 def _model(candidate: Candidate) -> Any:
     """What `fit` would take for a candidate."""
-    if isinstance(candidate, Fit):
+    if isinstance(candidate, Posterior):
         candidate = options_of(candidate, 1)
     return candidate.get("model") if isinstance(candidate, Mapping) else candidate
 
 
 def _one_model(candidate: Candidate) -> Candidate:
     """The references need a single hyper-prior, which a mixture of models lacks."""
-    if isinstance(candidate, Stack):
-        return candidate.leading
+    if isinstance(candidate, Posterior):
+        return Posterior.of(candidate.leading_fit)
     return GP() if isinstance(_model(candidate), Learner) else candidate
 
 
 def _named(candidates: Any) -> dict[str, Candidate]:
-    if isinstance(candidates, Model | Learner | Fit):
+    if isinstance(candidates, Model | Learner | Posterior):
         candidates = [candidates]
     if isinstance(candidates, list | tuple):
         named: dict[str, Candidate] = {}
@@ -144,7 +143,7 @@ def _named(candidates: Any) -> dict[str, Candidate]:
 
 
 def _options(name: str, candidate: Any, shared: Options, count: int) -> Options:
-    if isinstance(candidate, Fit):
+    if isinstance(candidate, Posterior):
         candidate = options_of(candidate, count)
     options = {**shared, **(candidate if isinstance(candidate, Mapping) else {"model": candidate})}
     if not isinstance(options.get("model"), Model | Learner):

@@ -1,6 +1,6 @@
 """The two things that meta-learning must beat: each task alone, and all tasks as one."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,8 @@ from ..diagnostics.density import draw_hyper_prior
 from ..fitting.folds import Options, Split, fit_quietly
 from ..inference.names import method_named
 from ..model.objectives import PACOH
-from ..posterior.fit import Fit
-from ..posterior.scores import Scores
+from ..posterior.posterior import Posterior
+from ..posterior.scores import Scores, evaluate
 from ..posterior.task import TaskPosteriors
 from ..tasks import Episodes, Tasks
 
@@ -20,26 +20,25 @@ _POOLED_CONTEXT = 64
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _Unlearned(Fit):
+class _Unlearned(Posterior):
     """Priors that no past task has informed, so a new task's own evidence weighs them."""
 
     def adapt_many(self, contexts: Tasks, **options: Any) -> TaskPosteriors:
-        options["weighted"] = isinstance(self.objective, PACOH)
+        options["weighted"] = isinstance(self.leading_fit.objective, PACOH)
         return super().adapt_many(contexts, **options)
 
 
-def unlearned(posterior: Fit, seed: int = 0) -> Fit:
-    """The same model without meta-learning: its priors come from the hyper-prior.
+def unlearned(posterior: Posterior, seed: int = 0) -> Posterior:
+    """The leading model without meta-learning: its priors come from the hyper-prior.
 
     Draws from a wide hyper-prior are mostly useless, which would flatter meta-learning. So they
     are shrunk towards its centre by factors from 0 to 1, and the context chooses among them.
     """
-    count = _PRIORS_IF_EXACT if posterior.model.is_exact else max(len(posterior.priors), 8)
-    centre, drawn = posterior.chains[0].centre, draw_hyper_prior(posterior, count, seed)
+    fit = posterior.leading_fit
+    count = _PRIORS_IF_EXACT if fit.model.is_exact else max(len(fit.priors), 8)
+    centre, drawn = fit.chains[0].centre, draw_hyper_prior(fit, count, seed)
     shares = torch.linspace(0, 1, count).to(drawn)[:, None]
-    parts = {field.name: getattr(posterior, field.name) for field in fields(Fit)}
-    parts["priors"] = centre + shares * (drawn - centre)
-    return _Unlearned(**parts)
+    return _Unlearned.of(replace(fit, priors=centre + shares * (drawn - centre)))
 
 
 def score_alone(options: Options, split: Split, level: float) -> Scores:
@@ -47,7 +46,7 @@ def score_alone(options: Options, split: Split, level: float) -> Scores:
     if options.get("method") and method_named(options["method"]).is_sampler:
         options = {**options, "method": None}
     start = fit_quietly({**options, "stop_after": 1}, split.train, split.seed)
-    return unlearned(start, split.seed).evaluate(split.test, level=level, seed=split.seed)
+    return evaluate(unlearned(start, split.seed), split.test, level, seed=split.seed)
 
 
 def score_pooled(options: Options, split: Split, level: float) -> Scores:
@@ -67,4 +66,4 @@ def score_pooled(options: Options, split: Split, level: float) -> Scores:
     context = replace(
         context, labels=query.labels, covariates=query.covariates, task_extras=query.task_extras
     )
-    return posterior.evaluate(Episodes(context, query), level=level, seed=split.seed)
+    return evaluate(posterior, Episodes(context, query), level, seed=split.seed)

@@ -11,12 +11,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..api.hyper import HyperPosterior
+from ..api.hyper import HyperPosterior, public
 from ..errors import FitError, InputError, require
 from ..fitting.folds import Options, Split, checked, fit_and_score, fit_quietly, splits
 from ..fitting.start import Learner
 from ..model.base import Model, check_training_tasks
-from ..posterior.fingerprints import remember
 from ..posterior.scores import Scores
 from ..runtime.isolation import child_seed, chosen_seed
 from ..settings import check_count, check_level
@@ -118,11 +117,13 @@ def tune(
         raise scores
     best = _options(fixed, values, choice)
     posterior = fit_quietly(best, tasks, child_seed(seed, 0))
-    posterior = replace(posterior, records={**posterior.records, "tuned": np.array([True])})
-    if held_out is not None:  # they chose the fit, so they cannot certify it
-        used = held_out if isinstance(held_out, Episodes) else [held_out]
-        posterior = remember(posterior, *used)
-    return Tuning(HyperPosterior.of(posterior), best, _table(values, outcomes, reached))
+    training = replace(posterior.training, is_tuned=True)
+    if isinstance(held_out, Episodes):  # they chose the fit, so they cannot certify it
+        training = training.having_seen("validate", Episodes(*map(posterior.conformed, held_out)))
+    elif held_out is not None:
+        training = training.having_seen("validate", posterior.conformed(held_out))
+    posterior = replace(posterior, training=training)
+    return Tuning(public(posterior), best, _table(values, outcomes, reached))
 
 
 def _thinned(parts: list[Split]) -> list[Split]:

@@ -143,7 +143,8 @@ class Schema:
         """The inverse of `to_json`."""
         try:
             inputs, targets, covariates, pooled = (
-                tuple(map(_column_from_json, data[role])) for role in _COLUMN_FIELDS
+                tuple(_column_from_json(c, role == "pooled") for c in data[role])
+                for role in _COLUMN_FIELDS
             )
             shape = data["image_shape"] and tuple(map(int, data["image_shape"]))
             if not targets:
@@ -249,11 +250,11 @@ def _check_indices(numbers: np.ndarray, target: Column, locate: Locator) -> None
         )
 
 
-def _column_from_json(data: Mapping[str, Any]) -> Column:
+def _column_from_json(data: Mapping[str, Any], is_pooled: bool) -> Column:
     kind, levels, origin = data["kind"], tuple(data["levels"]), data["origin"]
     if (
         kind not in get_args(Kind)
-        or bool(levels) != (kind in ("category", "class"))
+        or (bool(levels) != (kind in ("category", "class")) and not is_pooled)
         or len(set(levels)) != len(levels)
         or pd.isna(pd.Timestamp(origin)) == (kind == "date")
     ):

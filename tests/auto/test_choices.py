@@ -69,7 +69,7 @@ def test_a_poor_final_fit_is_warned_of_and_a_refit_repeats_the_choices(tmp_path)
     with pytest.warns(pacoh.ApproximationWarning):
         again = loaded.refit(FEW[:2], progress=False)
     assert (again.method.name, again.steps, again.temperatures.lam) == ("map", 2, 4.0)
-    assert again.learner.context_size == 9
+    assert again.stacking.learner.context_size == 9
 
 
 def test_a_density_is_not_mixed_with_probabilities():

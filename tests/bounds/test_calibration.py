@@ -101,7 +101,9 @@ def test_every_kind_of_prediction_covers_after_saving(kind, tmp_path):
         inside = asked["y"].between(found["lower"], found["upper"]).mean()
     assert inside == pytest.approx(0.8, abs=0.07)  # three standard errors
     assert loaded.evaluate(test, level=0.8, **USE).coverage == pytest.approx(inside, abs=0.003)
-    missed = loaded.certify(test, loss=pacoh.bounds.interval_miss(0.8), **USE).risk
+    missed = loaded.certify(
+        test, loss=pacoh.bounds.interval_miss(0.8), assume_fresh=True, **USE
+    ).risk
     assert missed == pytest.approx(1 - inside, abs=0.003)
     assert "calibrated" in repr(loaded)
 
@@ -164,7 +166,11 @@ def test_the_command_line_gives_sets_of_labels(tmp_path, monkeypatch, capsys):
     posterior.save("prior.pacoh")
     fresh.to_csv("fresh.csv", index=False)
     new.to_csv("new.csv", index=False)
-    assert main(["calibrate", "prior.pacoh", "fresh.csv", "--context-size=2", "--by=order"]) == 0
+    train.to_frame().to_csv("train.csv", index=False)
+    command = ["calibrate", "prior.pacoh", "fresh.csv", "--context-size=2", "--by=order"]
+    assert main(command) != 0
+    assert "--training" in capsys.readouterr().err
+    assert main([*command, "--training", "train.csv"]) == 0
     assert "exchangeable" in capsys.readouterr().out
     assert main(["predict", "calibrated.pacoh", "new.csv", "--out", "sets.csv"]) == 0
     expected = posterior.calibrate(fresh, **USE).predict(new)["labels"].map("|".join)

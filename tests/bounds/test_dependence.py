@@ -1,6 +1,7 @@
 """Tasks, or contexts and queries, that depend on each other give no false comfort."""
 
 import warnings
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -8,10 +9,9 @@ import pytest
 
 import pyro_pacoh as pacoh
 from pyro_pacoh import Episodes, InputError, PacohWarning, Tasks, bounds
-from pyro_pacoh.bounds.overlaps import begin_within, classes_of, overlapping, repeats, sliding
 from pyro_pacoh.cli import main
-from pyro_pacoh.posterior.fingerprints import point_prints
-from tests.bounds.test_fingerprints import KINDS
+from pyro_pacoh.posterior.overlaps import classes_of, overlapping, repeats, sliding
+from tests.bounds.test_overlaps import KINDS
 
 pytestmark = pytest.mark.filterwarnings(
     "error::pyro_pacoh.PacohWarning", "ignore::pyro_pacoh.ApproximationWarning"
@@ -138,8 +138,8 @@ def test_independent_tasks_raise_no_alarm(kind, count):
     rng = np.random.default_rng(0)
     tasks = Tasks.from_arrays([kind(rng) for _ in range(count)])
     assert sliding(tasks, overlapping(tasks)).max() == count - 1
-    others = Tasks.from_arrays([kind(rng) for _ in range(2000)])
-    assert not begin_within(tasks, point_prints(others)).any()
+    chains = overlapping(Tasks.from_arrays([kind(rng) for _ in range(2000)]) + tasks)
+    assert not np.isin(chains[-count:], chains[:-count]).any()
     if count > 5:
         assert repeats(tasks.split_points(0.5)) is repeats(tasks.split_points(0.5, "order")) is None
 
@@ -161,7 +161,7 @@ def test_a_saved_prior_knows_windows_of_its_series(digits, local, tmp_path):
     train, held_out = Tasks.from_arrays(windows(series, stride=2, local=local)).split(15)
     pacoh.fit(pacoh.Linear(), train, **QUICK).save(tmp_path / "prior")
     with pytest.raises(InputError, match="not fresh"):
-        pacoh.load(tmp_path / "prior").certify(held_out, by="order")
+        pacoh.load(tmp_path / "prior").certify(held_out, by="order", training=train)
 
 
 @pytest.mark.parametrize("kind", KINDS[:5])
@@ -205,7 +205,7 @@ def test_tasks_from_the_training_classes_are_refused(classifier, tmp_path):
     renamed, other_examples = two_way(x, labels + 50, seed=1), two_way(x[1::2], labels[1::2])
     for tasks in (renamed, other_examples, Tasks.from_arrays(list(renamed))):
         with pytest.raises(InputError, match="not fresh"):
-            loaded.certify(tasks, context_size=4)
+            loaded.certify(tasks, context_size=4, training=classifier.tasks)
 
 
 def test_tasks_that_share_classes_count_as_their_classes_do(classifier):
@@ -293,7 +293,16 @@ def test_clusters_can_be_named_in_many_ways(tmp_path, capsys):
     posterior.save(tmp_path / "prior")
     frame.to_csv(tmp_path / "fresh.csv", index=False)
     assert (
-        main(["certify", f"{tmp_path}/prior", f"{tmp_path}/fresh.csv", "--cluster=hospital"]) == 0
+        main(
+            [
+                "certify",
+                f"{tmp_path}/prior",
+                f"{tmp_path}/fresh.csv",
+                "--cluster=hospital",
+                "--assume-fresh",
+            ]
+        )
+        == 0
     )
     assert "(n = 5," in capsys.readouterr().out
 
@@ -320,14 +329,14 @@ def test_pooled_levels_are_the_unit_where_they_are_new():
 def test_only_levels_that_the_fit_has_not_seen_are_called_new(roles, tmp_path):
     tasks = Tasks.from_frame(patients(list("abcd"), 0), x="x", y="y", **roles)
     pacoh.fit(pacoh.Linear(), tasks, **QUICK).save(tmp_path / "prior")
-    posterior = pacoh.load(tmp_path / "prior")
-    new = posterior.certify(patients(list("efghi"), 1))
+    certify = partial(pacoh.load(tmp_path / "prior").certify, training=tasks)
+    new = certify(patients(list("efghi"), 1))
     assert (new.settings["n"], "a new level of 'hospital'" in new.sentence) == (5, True)
-    known = posterior.certify(patients(list("abcd"), 1))
+    known = certify(patients(list("abcd"), 1))
     assert (known.settings["n"], "these levels of 'hospital'" in known.sentence) == (14, True)
     for cluster in (None, "hospital"):
         with pytest.warns(PacohWarning, match="has seen the 'hospital' of 5 of"):
-            mixed = posterior.certify(patients(list("abghi"), 1), cluster=cluster)
+            mixed = certify(patients(list("abghi"), 1), cluster=cluster)
         assert "one of these levels" in mixed.sentence
 
 

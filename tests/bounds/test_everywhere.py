@@ -78,7 +78,8 @@ def test_the_command_prints_the_librarys_certificate(
     line.save("prior.pacoh")
     FRESH.to_frame().to_csv("fresh.csv", index=False)
     TRAIN.to_frame().iloc[::-2].to_csv("seen.csv", index=False)
-    options = f"--task task --context-size 2 --delta 0.1 {flags}".split()
+    TRAIN.to_frame().to_csv("train.csv", index=False)
+    options = f"--task task --training train.csv --context-size 2 --delta 0.1 {flags}".split()
     assert main(["certify", "prior.pacoh", "fresh.csv", *options]) == 0
     expected = line.certify(FRESH, loss=loss, context_size=2, delta=0.1)
     assert capsys.readouterr().out.strip() == str(expected)

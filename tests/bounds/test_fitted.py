@@ -14,6 +14,7 @@ from scipy.special import softmax
 
 import pyro_pacoh as pacoh
 from pyro_pacoh import InputError, ModelError, bounds
+from pyro_pacoh.posterior.training import Training
 from tests import conjugate
 
 OFF = bounds.error_beyond(0.5)
@@ -36,10 +37,10 @@ def centred(posterior, mean, scale, tasks=None):
     (chain,) = posterior.chains
     parameters = torch.tensor(np.stack([mean, np.log(scale)])).float()
     chains = (replace(chain, state=chain.state._replace(parameters=parameters)),)
-    posterior = replace(posterior, chains=chains, priors=parameters[:1])
-    return (
-        posterior if tasks is None else bounds.without_fingerprints(replace(posterior, tasks=tasks))
-    )
+    posterior = posterior.with_fits(chains=chains, priors=parameters[:1])
+    if tasks is None:
+        return posterior
+    return replace(posterior.with_fits(tasks=tasks), training=Training.of(tasks))
 
 
 @pytest.fixture(scope="module")
@@ -142,18 +143,27 @@ def test_tasks_too_small_to_score_are_not_counted(vi):
 
 def test_seen_tasks_are_refused_after_saving_too(tmp_path):
     validation = conjugate.tasks([6] * 5, seed=3)
-    fit(validation=validation).save(tmp_path / "prior.pacoh")
+    (posterior := fit(validation=validation)).save(tmp_path / "prior.pacoh")
     loaded = pacoh.load(tmp_path / "prior.pacoh", model=conjugate.model())
     x, y = TRAIN[4]
     disguised = pacoh.Tasks.from_arrays({"new": FRESH[0], "alias": (x[[3, 0, 2]], y[[3, 0, 2]])})
     for tasks in (TRAIN, validation, validation[[2]].split_points(2), disguised):
         with pytest.raises(InputError, match="not fresh"):
+            posterior.certify(tasks, loss=OFF)
+    for tasks in (TRAIN, validation):  # as whole sets, a file knows them by a checksum
+        with pytest.raises(InputError, match="not fresh"):
             loaded.certify(tasks, loss=OFF)
     with pytest.raises(InputError, match=r"1 of these 2 .*'alias'"):
-        loaded.certify(disguised, loss=OFF)
+        loaded.certify(disguised, loss=OFF, training=TRAIN[::-1])
     assert "not checked" in loaded.certify(TRAIN, loss=OFF, assume_fresh=True).assumptions[-1]
-    with pytest.raises(InputError, match="no fingerprints"):
-        bounds.without_fingerprints(loaded).certify(FRESH, loss=OFF)
+    for call in (loaded.certify, loaded.calibrate):
+        with pytest.raises(InputError, match=r"training=.*assume_fresh=True"):
+            call(FRESH)
+        with pytest.raises(InputError, match="not the tasks that the prior was fitted to"):
+            call(FRESH, training=TRAIN[1:])
+    with pytest.warns(pacoh.PacohWarning, match="served to validate"):
+        checked = loaded.certify(FRESH, loss=OFF, training=TRAIN)
+    assert checked.bound == posterior.certify(FRESH, loss=OFF).bound
 
 
 def test_copies_of_a_task_do_not_count_as_more_tasks(vi):

@@ -20,7 +20,7 @@ def test_later_rows_of_the_training_tasks(tmp_path):
     early, late = early_and_late("patient ")
     pacoh.fit(pacoh.Linear(), early, **QUICK).save(tmp_path / "prior.pacoh")
     with pytest.raises(pacoh.InputError, match="label of one that the fit has seen"):
-        pacoh.load(tmp_path / "prior.pacoh").certify(late, **CLAIM)
+        pacoh.load(tmp_path / "prior.pacoh").certify(late, training=early, **CLAIM)
 
 
 def test_equal_numbers_as_labels_may_be_chance():

@@ -25,7 +25,7 @@ def verdict(check, posterior, held_out=None):
 def with_parameters(posterior, parameters):
     (chain,) = posterior.chains
     chain = replace(chain, state=chain.state._replace(parameters=parameters))
-    return replace(posterior, chains=(chain,))
+    return posterior.with_fits(chains=(chain,))
 
 
 @pytest.mark.parametrize(("method", "own"), [("svgd", "stein"), ("vi", "pareto_k"), ("map", None)])
@@ -194,7 +194,7 @@ def test_simulation_based_calibration_of_vi():
 
 
 def test_without_its_tasks_a_loaded_prior_says_what_it_could_not_check(by_svgd, tasks):
-    loaded = replace(by_svgd, tasks=None)
+    loaded = by_svgd.without_tasks()
     diagnosis = loaded.diagnose()
     assert set(diagnosis.to_frame()["status"]) == {"skipped"}
     assert "tasks=" in repr(diagnosis)

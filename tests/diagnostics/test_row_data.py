@@ -8,7 +8,7 @@ from scipy.stats import norm
 
 import pyro_pacoh as pacoh
 from pyro_pacoh import plots
-from pyro_pacoh.posterior.fingerprints import seen_before
+from pyro_pacoh.posterior.overlaps import seen_before
 
 pytestmark = pytest.mark.filterwarnings("error::pyro_pacoh.ReliabilityWarning")
 
@@ -69,8 +69,8 @@ def test_plots_and_exports_show_only_what_was_measured(kind, tmp_path):
     assert data.posterior["w"].sizes["task"] == 12
     data.to_netcdf(str(tmp_path / "fit.nc"))
     part = pacoh.Tasks.from_frame(frame[:30], task="id", **KINDS[kind])
-    assert seen_before(posterior.records, posterior.conformed(part)).all()
-    assert not seen_before(posterior.records, posterior.conformed(new)).any()
+    assert seen_before(posterior.training.seen, posterior.conformed(part)).all()
+    assert not seen_before(posterior.training.seen, posterior.conformed(new)).any()
 
 
 def test_an_adapted_tasks_log_likelihood_has_its_weights_and_tails():

@@ -1,7 +1,5 @@
 """Small tasks, and priors drawn at random, for the tests of GP and Linear."""
 
-from dataclasses import replace
-
 import numpy as np
 import torch
 
@@ -27,7 +25,7 @@ def unfitted(model, tasks, **options):
         part.flatten() for part in (posterior.chains[0].centre, posterior.chains[0].spread)
     )
     noise = torch.from_numpy(np.random.default_rng(0).normal(size=(1, len(centre))))
-    posterior = replace(posterior, priors=centre + 0.3 * spread * noise)
+    posterior = posterior.with_fits(priors=centre + 0.3 * spread * noise)
     return posterior, {name: value[0] for name, value in posterior.phis.items()}
 
 

@@ -1,6 +1,6 @@
 """GP and Linear as people use them: odd data, their own parts, files and mistakes."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pyro
@@ -74,7 +74,7 @@ def test_no_axis_is_taken_for_another(family, size):
             phis = {name: value[k : k + 1] for name, value in posterior.phis.items()}
             alone = posterior.evidence(tasks[[i]], phis=phis).log_evidence
             np.testing.assert_allclose(together[k, i], alone.item())
-            single = replace(posterior, priors=posterior.priors[k : k + 1])
+            single = posterior.with_fits(priors=posterior.priors[k : k + 1])
             own.append(single.adapt_many(tasks[[i]]).predict(tasks[[i]]).mean.ravel())
         np.testing.assert_allclose(mean[i], np.mean(own, 0))
 

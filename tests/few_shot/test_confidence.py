@@ -43,17 +43,21 @@ def test_tight_classes_get_the_confidence_that_they_deserve(tight):
 
 
 def test_classes_that_overlap_keep_the_full_posterior():
-    assert fitted(10.0).adaptation(None) == pacoh.LastLayer()
+    assert fitted(10.0).leading_fit.adaptation(None) == pacoh.LastLayer()
 
 
 @pytest.mark.filterwarnings("ignore::pyro_pacoh.ReliabilityWarning")  # of their wider range
 def test_validation_tasks_decide_if_there_are_any():
-    assert fitted(0.6, validation=episodes(10.0, 20)).adaptation(None) == pacoh.LastLayer()
+    assert (
+        fitted(0.6, validation=episodes(10.0, 20)).leading_fit.adaptation(None) == pacoh.LastLayer()
+    )
 
 
 def test_the_choice_is_saved_and_a_file_without_one_keeps_the_full_posterior(tight, tmp_path):
     model = pacoh.BNN(nn.Linear(16, 3), weight_scale=0.1)
     tight.save(tmp_path / "prior")
-    assert pacoh.load(tmp_path / "prior", model=model).adaptation(None) == tight.adaptation(None)
+    assert pacoh.load(tmp_path / "prior", model=model).leading_fit.adaptation(
+        None
+    ) == tight.leading_fit.adaptation(None)
     released = pacoh.load(FOLDER / "v1-images.pacoh")
-    assert released.adaptation(None) == pacoh.LastLayer()
+    assert released.leading_fit.adaptation(None) == pacoh.LastLayer()

@@ -126,7 +126,7 @@ def test_an_optimiser_is_not_misled_by_skewed_tasks():
     (truth,) = torch.autograd.grad(closed.log_prob(tasks.y.float()).sum() + log_prior, z)
     with isolated(0):
         frame = torch.zeros(1, 2), torch.ones(1, 2)
-        _, found = target_of(posterior, posterior.method, frame).score(z)
+        _, found = target_of(posterior.leading_fit, posterior.method, frame).score(z)
     # An error e in the gradient moves the mode by e · sd standard deviations.
     assert ((found - truth).abs() * torch.tensor([0.11, 0.37]) < 0.1).all()
 

@@ -1,7 +1,6 @@
 """Likelihoods and measures in the ready models: evidence, predictions, scores and refusals."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -196,7 +195,7 @@ def test_ordered_classes_keep_their_order_through_a_file(model, tmp_path):
 @pytest.mark.parametrize("case", ["censored", "binomial", "inflated", "spent", "beta", "scores"])
 def test_a_saved_prior_keeps_its_likelihood_and_measures(case, tmp_path):
     posterior, tasks, _ = prepared("Linear", case)
-    replace(posterior, tasks=None).save(tmp_path / "prior.pacoh")
+    posterior.without_tasks().save(tmp_path / "prior.pacoh")
     loaded = pacoh.load(tmp_path / "prior.pacoh")
     before, after = (each.adapt_many(tasks).predict(tasks) for each in (posterior, loaded))
     assert loaded.model.likelihood == posterior.model.likelihood

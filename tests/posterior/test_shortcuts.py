@@ -121,7 +121,7 @@ def test_kept_factors_blocks_and_many_levels_change_nothing(table, case, monkeyp
     two = posterior.adapt_many(pd.concat([context, table[10:17]]))  # one of them has no factors
     plain = two[0].predict(query)
     both = two.predict(pd.concat([query, table[17:20]]))
-    assert two.adapted.groups[0].adapted.factors
+    assert two.adapted.leading.groups[0].adapted.factors
     np.testing.assert_allclose([both.mean[:3], both.stddev[:3]], [plain.mean, plain.stddev], 1e-6)
     monkeypatch.setattr("pyro_pacoh.families.conditioned._ENTRIES_AT_ONCE", 1)
     monkeypatch.setattr(processes, "_MOST_POINTS_IN_ONE_BLOCK", 2)
@@ -150,7 +150,7 @@ def test_the_bound_of_all_priors_as_one_batch_is_that_of_each(table, family, col
 def test_many_tasks_keep_factors_only_within_a_budget(table, monkeypatch):
     monkeypatch.setattr("pyro_pacoh.posterior.gibbs._BYTES_TO_KEEP", 1000)
     posterior = fitted(table)
-    assert not posterior.adapt_many(table).adapted.groups[0].adapted.factors
+    assert not posterior.adapt_many(table).adapted.leading.groups[0].adapted.factors
     assert posterior.adapt(table[:10]).gibbs.groups[0].adapted.factors
 
 

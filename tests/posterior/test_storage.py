@@ -180,7 +180,7 @@ def test_a_flipped_bit_is_refused_or_harmless(saved, tmp_path, place, bit):
     original = pacoh.load(saved)
     assert torch.equal(loaded.priors, original.priors)
     assert loaded.history.equals(original.history)
-    assert loaded.records.keys() == original.records.keys()
+    assert loaded.training.digest == original.training.digest
 
 
 def test_loading_runs_no_code(saved, tmp_path):
@@ -191,10 +191,14 @@ def test_loading_runs_no_code(saved, tmp_path):
     stream = io.BytesIO()
     np.save(stream, np.array([Payload()], dtype=object))
     (tmp_path / "pickle.pacoh").write_bytes(pickle.dumps(Payload()))
-    named = in_manifest(model={"type": "pathlib.Path", "fields": {}})
+    with zipfile.ZipFile(saved) as file:
+        (member,) = json.loads(file.read("manifest.json"))["members"]
+    named = in_manifest(members=[member | {"model": {"type": "pathlib.Path", "fields": {}}}])
     for path in (
         tmp_path / "pickle.pacoh",
-        rewritten(saved, tmp_path / "array.pacoh", lambda _: {"priors.npy": stream.getvalue()}),
+        rewritten(
+            saved, tmp_path / "array.pacoh", lambda _: {"members/0/priors.npy": stream.getvalue()}
+        ),
         rewritten(saved, tmp_path / "named.pacoh", named),
     ):
         with pytest.raises(pacoh.FormatError):
@@ -204,7 +208,10 @@ def test_loading_runs_no_code(saved, tmp_path):
 
 def test_an_oversized_file_is_refused_before_it_is_unpacked(saved, tmp_path):
     bomb = rewritten(
-        saved, tmp_path / "bomb.pacoh", lambda _: {"priors.npy": bytes(10**7)}, zipfile.ZIP_DEFLATED
+        saved,
+        tmp_path / "bomb.pacoh",
+        lambda _: {"members/0/priors.npy": bytes(10**7)},
+        zipfile.ZIP_DEFLATED,
     )
     with pytest.raises(pacoh.FormatError, match="oversized"):
         pacoh.load(bomb)
@@ -214,7 +221,11 @@ def test_an_oversized_file_is_refused_before_it_is_unpacked(saved, tmp_path):
     )
     with pytest.raises(pacoh.FormatError, match="damaged"):
         pacoh.load(
-            rewritten(saved, tmp_path / "claim.pacoh", lambda _: {"priors.npy": header.getvalue()})
+            rewritten(
+                saved,
+                tmp_path / "claim.pacoh",
+                lambda _: {"members/0/priors.npy": header.getvalue()},
+            )
         )
 
 

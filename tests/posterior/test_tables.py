@@ -11,7 +11,9 @@ import pyro_pacoh as pacoh
 from pyro_pacoh import InputError, PacohWarning, Tasks
 
 pytestmark = pytest.mark.filterwarnings(
-    "error::pyro_pacoh.PacohWarning", "ignore::pyro_pacoh.ApproximationWarning"
+    "error::pyro_pacoh.PacohWarning",
+    "ignore::pyro_pacoh.ApproximationWarning",
+    "ignore:The fit has seen",
 )
 
 GROUP, DAY = np.repeat(np.arange(6), 6), np.tile(np.arange(6.0), 6)

@@ -25,7 +25,9 @@ def results(distributed):
         posterior = pacoh.fit(pacoh.GP(), TASKS, method, distributed=distributed, **options)
         chain = posterior.chains[0]
         with isolated(0):
-            target = target_of(posterior, chain.method, (chain.centre, chain.spread), distributed)
+            target = target_of(
+                posterior.leading_fit, chain.method, (chain.centre, chain.spread), distributed
+            )
             found[method] = (posterior.priors, *target.score(target.start(2)))
     return found
 

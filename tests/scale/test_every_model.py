@@ -97,7 +97,9 @@ def test_no_axis_is_taken_for_another(name, size):
     posterior = fit(MODELS[name], tasks, pacoh.SVGD(size))
     looped = [
         [
-            posterior.evidence(tasks[[i]], phis=posterior.constrain(z[None])).log_evidence.item()
+            posterior.evidence(
+                tasks[[i]], phis=posterior.leading_fit.constrain(z[None])
+            ).log_evidence.item()
             for i in range(size)
         ]
         for z in posterior.priors

@@ -26,7 +26,7 @@ def test_chunks_of_a_long_query_give_the_same_prediction(model, monkeypatch):
     monkeypatch.setattr(gibbs, "POINTS_AT_ONCE", 5)
     monkeypatch.setattr(gibbs, "_POINTS_TO_KEEP", 5)
     cut = adapted.predict(x)
-    assert len(cut._pieces) == 4
+    assert len(cut._batches) == 4
     np.testing.assert_allclose(cut.to_frame(), whole.to_frame(), rtol=1e-3, atol=1e-3)
     np.testing.assert_allclose(cut.log_prob(x[:, 0]), whole.log_prob(x[:, 0]), rtol=1e-4)
     np.testing.assert_array_equal(cut.sample(3, seed=0), whole.sample(3, seed=0))

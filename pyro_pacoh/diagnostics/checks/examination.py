@@ -14,10 +14,9 @@ from ...inference.approximation import Approximation
 from ...inference.map import MAP
 from ...inference.method import GradientMethod, Schedule, State
 from ...inference.training import Watch, train
-from ...posterior.fit import Fit
-from ...posterior.scores import Scores, as_episodes, predictions
-from ...posterior.stack import Stack
-from ...posterior.state import draw_from
+from ...posterior.fit import Fit, draw_from
+from ...posterior.posterior import Posterior
+from ...posterior.scores import Scores, as_episodes, evaluate, predictions
 from ...runtime.isolation import isolated
 from ...tasks import Episodes, Tasks
 from ..density import Density, density, evenly, log_hyper_prior
@@ -38,17 +37,16 @@ class CannotCheckError(Exception):
 class Examination:
     """See `HyperPosterior.diagnose` for the attributes."""
 
-    whole: Fit
+    whole: Posterior
     held_out: Tasks | Episodes | None
     refit: bool
     seed: int
+    member: str | None = None
 
     @cached_property
     def posterior(self) -> Fit:
         """The one model whose inference is examined. Predictions are those of the `whole`."""
-        if isinstance(self.whole, Stack):
-            return replace(self.whole.leading, tasks=self.whole.tasks)
-        return self.whole
+        return self.whole.fits[self.member or self.whole.leading_name]
 
     @property
     def tasks(self) -> Tasks:
@@ -147,7 +145,7 @@ class Examination:
         with isolated(self.seed):
             priors = draw_from((chain,), len(self.posterior.priors))
         posterior = replace(self.posterior, chains=(chain,), priors=priors)
-        ((prediction, query),) = predictions(posterior, episodes, seed=self.seed)
+        ((prediction, query),) = predictions(Posterior.of(posterior), episodes, seed=self.seed)
         y, scale = query.y.numpy(), posterior.model.data.scaling.y_scale.numpy()
         known = np.asarray(query.extras.get("observed", np.ones(y.shape, bool)))
         if prediction.kind == "classes":
@@ -156,7 +154,7 @@ class Examination:
         return ((prediction.mean - y) / scale)[known]
 
     @cached_property
-    def judged(self) -> tuple[Fit, Tasks | Episodes]:
+    def judged(self) -> tuple[Posterior, Tasks | Episodes]:
         """The fit and the held-out tasks; without any, a refit and the tasks that it left out."""
         self._need_predictions()
         if self.held_out is not None:
@@ -165,7 +163,9 @@ class Examination:
             raise CannotCheckError("It needs tasks that were not fitted. Pass held_out=.")
         seen, unseen = self.tasks.split(1 / 3, self.seed)
         options = options_of(self.whole, len(seen))
-        if "method" in options and self.whole.method.is_sampler:  # too slow to repeat for this
+        if (
+            "method" in options and self.whole.leading_fit.method.is_sampler
+        ):  # too slow to repeat for this
             options |= dict.fromkeys(("method", "steps", "stop_after"))
         return fit_quietly(options, seen, self.seed), unseen
 
@@ -174,7 +174,7 @@ class Examination:
         posterior, held_out = self.judged
         episodes = as_episodes(held_out, None, "random", self.seed)
         some = Episodes(*(evenly(part, _TASKS_TO_SCORE) for part in episodes))
-        return posterior.evaluate(some, seed=self.seed)
+        return evaluate(posterior, some, seed=self.seed)
 
     @cached_property
     def seen_scores(self) -> Scores:
@@ -183,7 +183,7 @@ class Examination:
         seen = evenly(posterior.tasks or self.tasks, _TASKS_TO_SCORE)
         size = np.median(as_episodes(held_out, None, "random", self.seed).context.sizes)
         episodes = seen.split_points(np.minimum(int(size), seen.sizes - 1), seed=self.seed)
-        return posterior.evaluate(episodes, seed=self.seed)
+        return evaluate(posterior, episodes, seed=self.seed)
 
     def _need_predictions(self) -> None:
         if reason := self.posterior.model.data.capabilities.cannot_predict:

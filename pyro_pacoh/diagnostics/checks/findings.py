@@ -33,6 +33,11 @@ class Finding:
         return cls("ok", seen, float(value))
 
 
+def gravest(findings: list[Finding]) -> Finding:
+    """The first of those that most need attention."""
+    return min(findings, key=lambda finding: _ORDER.index(finding.status))
+
+
 @dataclass(frozen=True, repr=False)
 class Diagnosis(Mapping[str, Finding]):
     """The findings on a fit, by the name of the check. Print it to read them, warnings first."""

@@ -125,10 +125,8 @@ def estimator(exam: Examination) -> Finding | None:
     evidence = posterior.objective.estimator_of_evidence
     if evidence is None or evidence.is_exact:
         return None
-    sizes = posterior.records.get("sample_size")
-    if sizes is None:
-        sizes = posterior.evidence(evenly(exam.tasks, 64), seed=exam.seed).sample_size
-    size = np.median(sizes)
+    if (size := posterior.sample_size) is None:
+        size = np.median(posterior.evidence(evenly(exam.tasks, 64), seed=exam.seed).sample_size)
     if not np.isfinite(size):  # a bound, which weighs no draws
         return None
     return Finding.of(

@@ -28,9 +28,9 @@ from .hypotheses import ClassifierHypotheses
 from .text_encoder import TextEncoder
 
 if TYPE_CHECKING:
-    from ...posterior.fit import Fit
+    from ...posterior.posterior import Posterior
 
-Fitted = TypeVar("Fitted", bound="Fit")
+Fitted = TypeVar("Fitted", bound="Posterior")
 
 # The length of a point's features, and so the standard deviation of a logit under the prior.
 _LENGTH = 4.0
@@ -87,17 +87,16 @@ class EncodedClassifier(ReadyModel):
     @staticmethod
     def with_classes(posterior: Fitted, classes: Iterable[Any]) -> Fitted:
         """The same learned prior, for new tasks whose labels are `classes`."""
-        if not isinstance(posterior.model, EncodedClassifier):
+        if not isinstance(model := posterior.leading_fit.model, EncodedClassifier):
             raise ModelError(
                 "Only the prior of a TextClassifier or an ImageClassifier holds for other classes."
             )
         levels = () if isinstance(classes, str) else tuple(dict.fromkeys(map(plain, classes)))
         if len(levels) < 2:
             raise InputError(f"classes must list two labels or more, not {classes!r}.")
-        data = posterior.model.data
+        data = model.data
         schema = replace(data.schema, targets=(replace(data.schema.targets[0], levels=levels),))
-        model = posterior.model.attach(replace(data, schema=schema))
-        return replace(posterior, model=model, tasks=None)
+        return posterior.without_tasks().with_fits(model=model.attach(replace(data, schema=schema)))
 
     # Sizes.
 

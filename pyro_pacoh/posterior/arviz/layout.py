@@ -10,7 +10,7 @@ import xarray as xr
 
 from ...runtime.tracing import Sites
 from ...tasks import Schema, Tasks
-from ..state import FitState
+from ..fit import Fit
 from .compat import container
 
 DRAW = ("chain", "draw")
@@ -84,11 +84,11 @@ def task_labels(labels: np.ndarray) -> np.ndarray:
     return labels if labels.dtype.kind in "iuf" else np.array([str(each) for each in labels])
 
 
-def can_predict(posterior: FitState) -> bool:
+def can_predict(posterior: Fit) -> bool:
     return not posterior.model.data.capabilities.cannot_predict
 
 
-def fit_attributes(posterior: FitState) -> dict[str, Any]:
+def fit_attributes(posterior: Fit) -> dict[str, Any]:
     temperatures = posterior.temperatures
     return {
         "inference_library": "pyro_pacoh",

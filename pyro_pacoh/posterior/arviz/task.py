@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from ...model.predictive import Sampled
-from ...runtime.isolation import isolated
+from ...runtime.isolation import chosen_seed, isolated
 from ...runtime.tracing import RunAt, Sites
 from ...settings import check_count
 from ...tasks import Tasks
 from .. import simulation
-from ..gibbs import Gibbs
+from ..gibbs import Gibbs, StackedGibbs
 from .layout import (
     DRAW,
     can_predict,
@@ -24,11 +24,25 @@ from .layout import (
     variable_name,
     with_attributes,
 )
+from .mixture import Groups, mixed_groups, mixture_attributes
 
 
-def task_to_arviz(adapted: Gibbs, context: Tasks, draws: int, seed: int | None) -> Any:
+def task_to_arviz(
+    adapted: StackedGibbs, context: Tasks, draws: int, seed: int | None, is_mixture: bool
+) -> Any:
     """See `TaskPosterior.to_arviz`."""
     check_count("draws", draws)
+    fit, shares = adapted.leading.fit, adapted.shares[:, 0].tolist()
+    if not is_mixture:
+        groups = _groups(adapted.leading, context, draws, seed)
+        return with_attributes(groups, fit_attributes(fit) | {"power": fit.power})
+    weights = {name: w for name, w in zip(adapted.members, shares, strict=True) if w > 0}
+    members = {name: _groups(adapted.members[name], context, draws, seed) for name in weights}
+    groups = mixed_groups(members, weights, chosen_seed(seed))
+    return with_attributes(groups, mixture_attributes(fit, weights))
+
+
+def _groups(adapted: Gibbs, context: Tasks, draws: int, seed: int | None) -> Groups:
     posterior, model = adapted.fit, adapted.fit.model
     hypotheses, (_, gibbs, log_weights) = model.hypotheses, adapted.groups[0]
     task = gibbs.context.take(0)
@@ -62,7 +76,7 @@ def task_to_arviz(adapted: Gibbs, context: Tasks, draws: int, seed: int | None) 
                 name = variable_name("_".join(context.schema.y_columns))
                 variables = {name: ((*DRAW, "point"), terms[None])}
                 groups["log_likelihood"] = draws_dataset(variables, point_coords(context))
-    return with_attributes(groups, fit_attributes(posterior) | {"power": posterior.power})
+    return groups
 
 
 def _components(weights: Tensor, count: int, are_points: bool) -> Tensor:

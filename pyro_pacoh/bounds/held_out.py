@@ -9,21 +9,20 @@ import pandas as pd
 
 from ..errors import InputError, warn
 from ..model.adaptation import AdaptationLike
-from ..posterior.fit import Fit
+from ..posterior.overlaps import measured, repeats
+from ..posterior.posterior import Posterior
 from ..posterior.prediction import Prediction
 from ..posterior.scores import as_episodes, predictions
-from ..posterior.stack import Stack
 from ..tasks import Episodes, Tasks
 from ..tasks.names import listing
 from ..tasks.pairing import paired
 from .clusters import Clusters, clusters_of
 from .conditions import check_distinct, check_fresh
-from .overlaps import measured, repeats
 from .series import Series, find_series, is_forecast, is_scattered, rejoined
 
 
 @dataclass(frozen=True, eq=False)
-class Rehearsal:
+class HeldOutEpisodes:
     """What a certificate or a calibration rests on.
 
     Attributes:
@@ -32,7 +31,7 @@ class Rehearsal:
         by: how they are split; None for given parts that show no order.
     """
 
-    posterior: Fit
+    posterior: Posterior
     tasks: Tasks
     given: Episodes | None
     context_size: Any
@@ -44,7 +43,7 @@ class Rehearsal:
     @classmethod
     def of(
         cls,
-        posterior: Fit,
+        posterior: Posterior,
         data: Tasks | Episodes | pd.DataFrame,
         *,
         context_size: Any,
@@ -52,7 +51,7 @@ class Rehearsal:
         cluster: Any,
         method: AdaptationLike,
         check_unseen: bool,
-    ) -> "Rehearsal":
+    ) -> "HeldOutEpisodes":
         """Refuse tasks that would mislead, and warn of those that may."""
         given = None
         if isinstance(data, Episodes):
@@ -62,17 +61,19 @@ class Rehearsal:
             tasks = rejoined(given)
         else:
             tasks = posterior.conformed(data)
-            if isinstance(posterior, Stack):  # Auto may have been told how it will be used
-                by = by or posterior.learner.by
+            if posterior.stacking:  # Auto may have been told how it will be used
+                by = by or posterior.stacking.learner.by
                 if context_size is None:
-                    context_size = posterior.learner.context_size
+                    context_size = posterior.stacking.learner.context_size
         if not len(tasks.x):
             raise InputError("There are no tasks to judge by. Give at least one, with some points.")
         cautions = [] if given is None else _check_repeats(given, is_given=True)
         check_distinct(tasks)
         if check_unseen:
-            check_fresh(posterior, tasks)
-        clusters = clusters_of(tasks, cluster, data, posterior.records if check_unseen else {})
+            cautions += check_fresh(posterior, tasks)
+        clusters = clusters_of(
+            tasks, cluster, data, posterior.training.seen if check_unseen else ()
+        )
         if given is None:
             if by is None and np.any(context_size != 0):
                 _warn_of_order(tasks)
@@ -103,7 +104,7 @@ class Rehearsal:
         return Episodes(context, query)
 
     def predictions(
-        self, predictor: Fit, episodes: Episodes, seed: int, progress: bool
+        self, predictor: Posterior, episodes: Episodes, seed: int, progress: bool
     ) -> Iterator[tuple[Prediction, Tasks]]:
         """Predictions with their queries, for the tasks that have one."""
         return predictions(predictor, episodes, self.method, seed, progress)
@@ -165,18 +166,18 @@ class Rehearsal:
     @property
     def _ways(self) -> dict[str, Any]:
         """The adaptation of each model that predicts, by a prefix that names it."""
-        if not isinstance(stack := self.posterior, Stack):
-            return {"": stack.adaptation(self.method)}
-        used = stack.weights[stack.weights > 0]
+        posterior = self.posterior
         return {
-            f"{name!r} (weight {weight:.2f}) by ": stack.members[name].adaptation(self.method)
-            for name, weight in used.items()
+            f"{name!r} (weight {weight:.2f}) by " * bool(posterior.stacking): (
+                posterior.fits[name].adaptation(self.method)
+            )
+            for name, weight in posterior.used.items()
         }
 
     @property
     def _adaptation(self) -> str:
         words = " and ".join(dict.fromkeys(way.words for way in self._ways.values()))
-        of_auto = " of Auto's mixture" * isinstance(self.posterior, Stack)
+        of_auto = " of Auto's mixture" * bool(self.posterior.stacking)
         return f"adaptation{of_auto} by {words}"
 
 

@@ -1,23 +1,15 @@
 """Seen tasks are recognised in any disguise, and unseen ones are not, even on discrete data."""
 
-from dataclasses import dataclass, field
-
 import numpy as np
 import pytest
 
 import pyro_pacoh as pacoh
-from pyro_pacoh.posterior.fingerprints import copies, remember, seen_before
-
-
-@dataclass
-class Memory:
-    schema: object
-    records: dict = field(default_factory=dict)
+from pyro_pacoh.posterior.overlaps import Seen, copies, seen_before
 
 
 def seen(old, new):
     old, new = (pacoh.Tasks.from_arrays(pairs) for pairs in (old, new))
-    return seen_before(remember(Memory(old.schema), old).records, new)
+    return seen_before([Seen.of("train", old)], new)
 
 
 def continuous(rng):
@@ -116,17 +108,16 @@ def test_images_and_many_tasks():
     assert seen(old[:6], old[5:]).tolist() == [True, False, False, False, False]
     world = pacoh.datasets.Sinusoid()
     many = world.tasks(100_000)
-    records = remember(Memory(many.schema), many).records
-    assert sum(array.nbytes for array in records.values()) == 100_000 * (5 * 4 + 1)
-    assert not seen_before(records, world.tasks(5000, seed=1)).any()
-    assert seen_before(records, many[[99_999, 5]]).all()
+    earlier = [Seen.of("train", many)]
+    assert not seen_before(earlier, world.tasks(5000, seed=1)).any()
+    assert seen_before(earlier, many[[99_999, 5]]).all()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("variable", ["GCS", "HCT"])
 def test_other_patients_raise_no_alarm(data_folder, variable):
     train, validation, test = pacoh.datasets.physionet(variable, data_folder)
-    records = remember(remember(Memory(train.schema), train), *validation).records
-    assert not seen_before(records, test.context).any()
-    assert not seen_before(records, test.query).any()
-    assert seen_before(records, train[:20]).mean() > 0.5
+    earlier = [Seen.of("train", train), Seen.of("validate", pacoh.Tasks.with_points(*validation))]
+    assert not seen_before(earlier, test.context).any()
+    assert not seen_before(earlier, test.query).any()
+    assert seen_before(earlier, train[:20]).mean() > 0.5
