@@ -57,7 +57,7 @@ def test_pacoh_nn_has_the_hyper_prior_the_prior_and_the_likelihood_of_the_essays
     plain = program("pacoh_nn")
     essay = pacoh.BNN.essay().bind(TASKS, scaling=UNSCALED, dtype=torch.float64)
     # The essay's model centres its noise on a fifth of what a straight line leaves unexplained.
-    hyper_prior = partial(plain["hyper_prior"], 0.2 * essay.data.facts["residual"].item())
+    hyper_prior = partial(plain["hyper_prior"], 0.2 * essay.data.statistics.residual.item())
     model = pacoh.MetaModel(hyper_prior, plain["prior"], plain["likelihood"])
     model = model.bind(TASKS, dtype=torch.float64)
     with isolated(seed):

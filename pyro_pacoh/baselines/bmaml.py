@@ -12,10 +12,10 @@ from torch import Tensor
 from ..families.bnn import BNN
 from ..inference.svgd import SVGD
 from ..inference.target import Target
-from ..model.adaptation import Adaptation
 from ..model.base import Model
 from ..model.objectives import Fidelity, Objective
 from ..model.predictive import Adapted, Sampled
+from ..model.solver import TaskSolver
 from ..objectives.descent import Descent
 from ..objectives.offsets import check_has_weights
 from ..objectives.point_mass import InnerLoop, PointMass
@@ -70,14 +70,16 @@ class BMAML(Wrapper):
         check_positive("spread", self.spread)
         self.default_objective()
 
-    def own_facts(self, base: Model, tasks: Tasks) -> dict[str, Any]:
+    def own_statistics(self, base: Model, tasks: Tasks) -> dict[str, Any]:
         check_has_weights(base, tasks, "BMAML")
         noise = torch.randn(self.particles, base.hypotheses.size(), **base.data.like)
-        return {_SITE: self.spread * (noise - noise.mean(0)) * base.hypotheses.descends}
+        return {"particles": self.spread * (noise - noise.mean(0)) * base.hypotheses.descends}
 
     def hyper_prior(self) -> Sites:
         sites = self.base.hyper_prior()
-        return sites | {_SITE: flat_site(_SITE, self.data.facts[_SITE], self.spread)}
+        start = self.data.statistics.particles
+        assert start is not None
+        return sites | {_SITE: flat_site(_SITE, start, self.spread)}
 
     def default_objective(self) -> Objective:
         disjoint = self.disjoint and self.loss != "chaser"
@@ -85,7 +87,7 @@ class BMAML(Wrapper):
 
 
 @dataclass(frozen=True)
-class SteinDescent(Adaptation):
+class SteinDescent(TaskSolver):
     """Steps of SVGD from the learned particles, at rates at which no particle alone overshoots."""
 
     descent: Descent
@@ -140,7 +142,7 @@ class EnsembleMAML(PointMass):
     def fidelity(self) -> Fidelity:
         return "surrogate" if self.loss == "chaser" else "noisy"
 
-    def adaptation(self, model: Model) -> Adaptation:
+    def adaptation(self, model: Model) -> TaskSolver:
         return SteinDescent(self.descent)
 
     def _minus_loss(self, inner: InnerLoop) -> Tensor:

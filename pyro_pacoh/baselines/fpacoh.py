@@ -20,7 +20,6 @@ from ..tasks import Batch, Tasks
 from .mll import MLL
 from .wrapper import Flattened, check_model
 
-_DOMAIN = "fpacoh.domain"
 _PARTS_OF_THE_FUNCTION = ("network", "mean", "kernel")
 # Added to both covariances. Without it, rounding dominates the KL between smooth processes.
 _NUGGET = 0.01
@@ -67,7 +66,7 @@ class FPACOH(MLL):
         if self.domain is not None:
             object.__setattr__(self, "domain", _checked(self.domain))
 
-    def own_facts(self, base: Model, tasks: Tasks) -> dict[str, Any]:
+    def own_statistics(self, base: Model, tasks: Tasks) -> dict[str, Any]:
         if self.domain is None:
             low, high = tasks.x.aminmax(dim=0)
             ends = torch.stack([low - _MARGIN * (high - low), high + _MARGIN * (high - low)])
@@ -79,7 +78,7 @@ class FPACOH(MLL):
                     f"{tasks.x.shape[1]}. Give one lowest and one highest value for each."
                 )
         scaling = base.data.scaling
-        return {_DOMAIN: ((ends - scaling.x_shift) / scaling.x_scale).to(**base.data.like)}
+        return {"domain": ((ends - scaling.x_shift) / scaling.x_scale).to(**base.data.like)}
 
     def hyper_prior(self) -> Sites:
         with Flattened(lambda name: name.split(".")[0] in _PARTS_OF_THE_FUNCTION):
@@ -90,7 +89,8 @@ class FPACOH(MLL):
 
     def measurement_points(self, batch: Batch) -> Tensor:
         """X for each task, (B, points, d). The domain fills in for a small task."""
-        low, high = self.data.facts[_DOMAIN]
+        assert self.data.statistics.domain is not None
+        low, high = self.data.statistics.domain
         own = Subsets(self.points // 2).draw(batch)[0]
         uniform = low + (high - low) * torch.rand(len(own.x), self.points, len(low)).to(low)
         first, rest = uniform.split([own.x.shape[1], self.points - own.x.shape[1]], 1)

@@ -15,10 +15,10 @@ from ..inference.map import MAP
 from ..inference.method import Schedule
 from ..inference.target import Target
 from ..inference.vi import mirrored_noise
-from ..model.adaptation import Adaptation
 from ..model.base import Defaults, Model
 from ..model.objectives import Objective
 from ..model.predictive import Adapted, Sampled
+from ..model.solver import TaskSolver
 from ..model.temperatures import Temperatures
 from ..objectives.offsets import check_has_weights
 from ..runtime.tracing import Sites
@@ -70,7 +70,7 @@ class MLAP(Wrapper):
         check_count("samples", self.samples)
         Schedule(self.steps, self.learning_rate)
 
-    def own_facts(self, base: Model, tasks: Tasks) -> dict[str, Any]:
+    def own_statistics(self, base: Model, tasks: Tasks) -> dict[str, Any]:
         check_has_weights(base, tasks, "MLAP")
         shape = len(tasks), 2 * base.hypotheses.size()
         if math.prod(shape) > _MAX_PARAMETERS:
@@ -78,10 +78,10 @@ class MLAP(Wrapper):
                 f"MLAP keeps {shape[1]:,} numbers for each of {shape[0]:,} tasks, which is too "
                 "many. Use fewer tasks or adapting weights, or fit the base model by itself."
             )
-        return {_SITE: shape}
+        return {"posteriors": shape}
 
     def hyper_prior(self) -> Sites:
-        start = torch.zeros(self.data.facts[_SITE], **self.data.like)
+        start = torch.zeros(self.data.statistics.posteriors, **self.data.like)
         return self.base.hyper_prior() | {_SITE: flat_site(_SITE, start)}
 
     def for_tasks(self, phi: Sites, positions: Tensor) -> Sites:
@@ -107,7 +107,7 @@ class MLAP(Wrapper):
         to_gaussian = ((loc.square() + (2 * log_scale).exp() - 1) / 2 - log_scale).sum((-2, -1))
         gaussian = -((u.square() + math.log(2 * math.pi)) / 2 + spread.log()).sum(-1)
         kl = to_gaussian + (gaussian - log_prior).mean(-1)  # the second term is 0 for a Gaussian
-        confidence = (2 * self.data.facts[_SITE][0] * sizes.clamp(min=1) / _DELTA).log()
+        confidence = (2 * self.data.statistics.posteriors[0] * sizes.clamp(min=1) / _DELTA).log()
         complexity = ((kl + confidence).clamp(min=1e-6) / (2 * (sizes - 1).clamp(min=1))).sqrt()
         return -log_likelihood.mean(-1) / sizes.clamp(min=1) + self.weight * complexity
 
@@ -123,7 +123,7 @@ class McAllester(Objective):
         check_model(model, MLAP, "This objective")
         return super().complete(model, tasks, context_size)
 
-    def adaptation(self, model: Model) -> Adaptation:
+    def adaptation(self, model: Model) -> TaskSolver:
         return MinimisedBound()
 
     def __call__(self, model: Any, phi: Sites, batch: Batch, temperatures: Temperatures) -> Tensor:
@@ -134,7 +134,7 @@ class McAllester(Objective):
 
 
 @dataclass(frozen=True)
-class MinimisedBound(Adaptation):
+class MinimisedBound(TaskSolver):
     """`draws` hypotheses from the Gaussian that minimises a new task's bound."""
 
     draws: int = 32

@@ -16,10 +16,11 @@ from ..errors import InputError, ModelError
 from ..families.networks import Network
 from ..inference.map import MAP
 from ..inference.vi import mirrored_noise
-from ..model.adaptation import Adaptation
 from ..model.base import Defaults, Model
+from ..model.data import DataSpec
 from ..model.objectives import Objective
 from ..model.predictive import Adapted, Sampled
+from ..model.solver import TaskSolver
 from ..model.temperatures import Temperatures
 from ..parts import Sizes
 from ..runtime.tracing import Sites
@@ -93,10 +94,10 @@ class NeuralProcess(Model):
     def default_dtype(self) -> torch.dtype:
         return torch.float32
 
-    def inspect(self, tasks: Tasks) -> dict[str, Any]:
+    def inspect(self, tasks: Tasks) -> DataSpec:
         if tasks.schema.image_shape:
             raise ModelError("NeuralProcess takes rows of numbers. Flatten the images, or use BNN.")
-        return {}
+        return self.data
 
     def defaults(self, tasks: Tasks) -> Defaults:
         batch_size = max(2, round(_POINTS_PER_STEP / tasks.sizes.mean()))
@@ -105,7 +106,7 @@ class NeuralProcess(Model):
     def default_objective(self) -> Objective:
         return AmortisedELBO()
 
-    def default_adaptation(self) -> Adaptation:
+    def default_adaptation(self) -> TaskSolver:
         return Encoded()
 
     def _latent(self, phi: Sites, code: Tensor) -> dist.Normal:
@@ -172,7 +173,7 @@ class AmortisedELBO(Objective):
 
 
 @dataclass(frozen=True)
-class Encoded(Adaptation):
+class Encoded(TaskSolver):
     """`draws` values of z from the encoder's q(z | context)."""
 
     draws: int = 32

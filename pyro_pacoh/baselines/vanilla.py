@@ -13,9 +13,9 @@ from ..families.gp import GP
 from ..inference.map import MAP
 from ..inference.svgd import SVGD
 from ..likelihoods import Gaussian
-from ..model.adaptation import Adaptation, Optimised
 from ..model.base import Defaults, Model
 from ..model.objectives import Objective
+from ..model.solver import Optimised, TaskSolver
 from ..model.temperatures import Temperatures
 from ..runtime.tracing import Sites
 from ..tasks import Batch, Tasks
@@ -51,8 +51,8 @@ class VanillaBNN(BNN):
     """See `vanilla_bnn`."""
 
     def statistics(self, tasks: Tasks) -> dict[str, Any]:
-        facts = super().statistics(tasks)
-        return facts | {"residual": torch.ones_like(facts["residual"])}
+        found = super().statistics(tasks)
+        return found | {"residual": torch.ones_like(found["residual"])}
 
     def hyper_prior(self) -> Sites:
         unit = self.net.own.unit
@@ -69,7 +69,7 @@ class VanillaBNN(BNN):
     def default_objective(self) -> Objective:
         return NoMetaLearning()
 
-    def default_adaptation(self) -> Adaptation:
+    def default_adaptation(self) -> TaskSolver:
         return Optimised(SVGD(particles=10, per_coordinate=False), steps=100, learning_rate=0.1)
 
 

@@ -32,7 +32,7 @@ class Wrapper(Model):
     hyper_prior, prior, likelihood = _of_base("hyper_prior", "prior", "likelihood")
     family, hypotheses, defaults = _of_base("family", "hypotheses", "defaults")
     gaussian, closed_form = _of_base("gaussian", "closed_form")
-    default_evidence, default_adaptation = _of_base("default_evidence", "default_adaptation")
+    default_solver, default_adaptation = _of_base("default_solver", "default_adaptation")
     learn_scaling, check_targets, readable = _of_base("learn_scaling", "check_targets", "readable")
 
     # Without their hyper-prior, pooled levels would not be pooled.
@@ -45,8 +45,8 @@ class Wrapper(Model):
     def takes(self) -> Collection[str]:
         return [option for option in self.base.takes if option not in self.refuses]
 
-    def own_facts(self, base: Model, tasks: Tasks) -> dict[str, Any]:
-        """Refuse a bound `base` that does not suit, and return what to add to `data.facts`."""
+    def own_statistics(self, base: Model, tasks: Tasks) -> dict[str, Any]:
+        """Refuse a bound `base` that does not suit, and return the further `Statistics`."""
         return {}
 
     def bind(self, tasks: Tasks, **options: Any) -> Self:
@@ -54,16 +54,15 @@ class Wrapper(Model):
         model = replace(self, base=base)
         model._check_takes(tasks.schema)
         with isolated(0):
-            facts = {**base.data.facts, **self.own_facts(base, tasks)}
-            return model.attach(replace(base.data, facts=facts))
+            return model.attach(base.data.with_statistics(**self.own_statistics(base, tasks)))
 
     def attach(self, data: DataSpec) -> Self:
         model = super().attach(data)
         object.__setattr__(model, "base", self.base.attach(data))
         return model
 
-    def inspect(self, tasks: Tasks) -> dict[str, Any]:
-        return self.base.inspect(tasks) | self.own_facts(self.base, tasks)
+    def inspect(self, tasks: Tasks) -> DataSpec:
+        return self.base.inspect(tasks).with_statistics(**self.own_statistics(self.base, tasks))
 
 
 def check_model(model: object, kind: type, user: str) -> None:

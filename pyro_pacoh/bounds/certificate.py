@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ..errors import InputError
-from ..model.adaptation import AdaptationLike
+from ..model.solver import SolverLike
 from ..posterior.posterior import Posterior
 from ..posterior.prediction import Prediction
 from ..posterior.scores import task_means
@@ -76,7 +76,7 @@ def certify(
     inequality: str | None = None,
     on: str | None = None,
     draws: int | None = None,
-    method: AdaptationLike = None,
+    method: SolverLike = None,
     training: Tasks | pd.DataFrame | None = None,
     assume_fresh: bool = False,
     seed: int | None = 0,

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..errors import InputError, ModelError, warn
 from ..model.base import Model
+from ..model.data import DataSpec
 from ..posterior.fit import Fit
 from ..posterior.overlaps import classes_of, classes_seen_before, copies, overlapping, seen_before
 from ..posterior.posterior import Posterior
@@ -23,7 +24,6 @@ from ..tasks.names import listing
 from .clusters import clusters_of, named_before
 
 # The size of the largest task only chooses an estimator, and is no part of a hyper-prior.
-_SIZE_FACT = "largest"
 _FRESH_WAY_OUT = "certify on fresh tasks: hold some out with tasks.split(), and pass them."
 
 _FIXED_WAY_OUT = f"Set a few tasks aside and fit with scaling=those_tasks, or {_FRESH_WAY_OUT}"
@@ -180,7 +180,7 @@ def training_tasks(posterior: Posterior, tasks: Tasks | None) -> Tasks:
     with isolated(0):
         _check_proper(fit.model)
         _check_scaling(fit, tasks)
-        _check_facts(posterior, tasks)
+        _check_statistics(posterior, tasks)
     return tasks
 
 
@@ -268,7 +268,7 @@ def _check_scaling(fit: Fit, tasks: Tasks) -> None:
         )
 
 
-def _check_facts(posterior: Posterior, tasks: Tasks) -> None:
+def _check_statistics(posterior: Posterior, tasks: Tasks) -> None:
     """What differs between two halves of the tasks was learned from them."""
     fit = posterior.leading_fit
     is_fixed = fit.scaled_by == "other tasks"
@@ -280,13 +280,20 @@ def _check_facts(posterior: Posterior, tasks: Tasks) -> None:
     found = []
     for half in _halves(tasks):
         with isolated(0):
-            found.append(_date_origins(half) | ({} if is_fixed else fit.model.inspect(half)))
-    first, second = ({k: v for k, v in facts.items() if k != _SIZE_FACT} for facts in found)
+            found.append(
+                _date_origins(half) | ({} if is_fixed else _learned(fit.model.inspect(half)))
+            )
+    first, second = found
     if learned := [k for k in first | second if not _same(first.get(k), second.get(k))]:
         raise ModelError(
             f"The model took {listing(learned, 5)} from the training tasks, so its hyper-prior was "
             f"not fixed before they were seen. {_FIXED_WAY_OUT}"
         )
+
+
+def _learned(data: DataSpec) -> dict[str, Any]:
+    """The tasks' sizes are taken as given."""
+    return data.with_statistics(largest=0).statistics.flattened() | vars(data.capabilities)
 
 
 def _date_origins(tasks: Tasks) -> dict[str, bool]:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ..errors import warn
-from ..model.adaptation import AdaptationLike
+from ..model.solver import SolverLike
 from ..posterior.calibration import Calibration
 from ..posterior.posterior import Posterior
 from ..posterior.scores import target_weights
@@ -37,7 +37,7 @@ def calibrate(
     by: str | None = None,
     cluster: Any = None,
     draws: int = 1,
-    method: AdaptationLike = None,
+    method: SolverLike = None,
     training: Tasks | pd.DataFrame | None = None,
     assume_fresh: bool = False,
     seed: int | None = 0,

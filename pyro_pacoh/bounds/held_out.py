@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ..errors import InputError, warn
-from ..model.adaptation import AdaptationLike
+from ..model.solver import SolverLike
 from ..posterior.overlaps import measured, repeats
 from ..posterior.posterior import Posterior
 from ..posterior.prediction import Prediction
@@ -36,7 +36,7 @@ class HeldOutEpisodes:
     given: Episodes | None
     context_size: Any
     by: str | None
-    method: AdaptationLike
+    method: SolverLike
     clusters: Clusters
     cautions: tuple[str, ...]
 
@@ -49,7 +49,7 @@ class HeldOutEpisodes:
         context_size: Any,
         by: str | None,
         cluster: Any,
-        method: AdaptationLike,
+        method: SolverLike,
         check_unseen: bool,
     ) -> "HeldOutEpisodes":
         """Refuse tasks that would mislead, and warn of those that may."""

@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 
 from ..families.linear import Linear
-from ..model.adaptation import Adaptation
-from ..model.evidence import ImportanceSampling
 from ..model.predictive import Adapted
+from ..model.sampling import ImportanceSampling
+from ..model.solver import TaskSolver
 from ..posterior import simulation
 from ..posterior.fit import Fit
 from ..runtime import distributions
@@ -53,7 +53,7 @@ def task_latents(posterior: Fit, tasks: Tasks, z: Tensor, seed: int) -> Sites:
     }
 
 
-def _adaptation(posterior: Fit) -> Adaptation:
+def _adaptation(posterior: Fit) -> TaskSolver:
     """`Linear`'s closed form draws one prior and task at a time; this is batched, and as exact."""
     is_linear = isinstance(posterior.model, Linear)
     return ImportanceSampling() if is_linear else posterior.adaptation(None)

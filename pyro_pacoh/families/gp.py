@@ -16,11 +16,11 @@ from ..inference.vi import VI
 from ..likelihoods import Gaussian, Hypothesis, Likelihood, Skew
 from ..model.base import Defaults
 from ..model.blocks import Blocks
-from ..model.evidence import Evidence
 from ..model.gaussian.function_values import FunctionValues
 from ..model.gaussian.primitives import gaussian_process
 from ..model.gaussian.processes import Dense, Process
 from ..model.hypotheses import Hypotheses
+from ..model.solver import TaskSolver
 from ..parts import Points, Sizes, Tree, check_part
 from ..runtime.tracing import Sites
 from ..settings import check_positive
@@ -228,10 +228,10 @@ class GP(GaussianPrior):
             "likelihood": self.observation.alternatives(),
         }
 
-    def default_evidence(self) -> Evidence:
-        whole = super().default_evidence()
+    def default_solver(self) -> TaskSolver:
+        whole = super().default_solver()
         size = max(16, min(64, _LARGEST_WHOLE_TASK // self.layout.points_a_row))
-        return Blocks(size, evidence=whole) if self.data.facts["largest"] > 2 * size else whole
+        return Blocks(size, evidence=whole) if self.data.statistics.largest > 2 * size else whole
 
     @property
     def own_hypotheses(self) -> Hypotheses:

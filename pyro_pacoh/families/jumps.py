@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 from ..errors import InputError, ModelError
 from ..inference.svgd import SVGD
 from ..model.base import Defaults, Model
+from ..model.data import DataSpec
 from ..runtime.tracing import Sites
 from ..settings import check_count
 from ..tasks import Batch, Tasks
@@ -63,7 +64,8 @@ class Jumps(Model):
 
     def hyper_prior(self) -> Sites:
         """The logarithm of a rate is a sum of parts that groups and regimes share, and its own."""
-        facts, groups, size = self.data.facts, self.groups, len(self.data.facts["centres"])
+        rate, groups = self.data.statistics.rate, self.groups
+        size = len(self.data.statistics.centres)
 
         def normal(name: str, loc: Any, scale: float, *shape: int) -> tuple[str, Tensor]:
             centre = torch.zeros(shape, **self.data.like) + loc
@@ -74,7 +76,7 @@ class Jumps(Model):
             normal("log_shares", 0, 0.7, groups),
             normal("initial", 0, 1, size),
             normal("group_initial", 0, 0.7, groups, size),
-            normal("log_rate", math.log(facts["rate"]) + ladder, 1, groups),
+            normal("log_rate", math.log(rate) + ladder, 1, groups),
             normal("leaving", torch.tensor([-1, 1], **self.data.like).repeat(size // 2), 0.7, size),
             normal("group_leaving", 0, 0.5, groups, size),
             normal("arriving", 0, 1, size),
@@ -83,7 +85,7 @@ class Jumps(Model):
             normal("log_reach", 0, 1),
             normal("log_width", math.log(3 / size), 1.5, size),
             normal("log_late_speed", 0, 0.5),
-            normal("log_tie", math.log(0.05 / facts["rate"]), 1.5),
+            normal("log_tie", math.log(0.05 / rate), 1.5),
         ]
         return dict(sites)
 
@@ -119,15 +121,15 @@ class Jumps(Model):
 
     def chain(self, phi: Sites) -> Regimes:
         """The probabilities and rates that φ stands for."""
-        centre = torch.tensor(self.data.facts["centres"], **self.data.like)
-        noise = centre.new_tensor(self.data.facts["noise"])
+        centre = torch.tensor(self.data.statistics.centres, **self.data.like)
+        noise = centre.new_tensor(self.data.statistics.noise)
         nearness = phi["pairs"] - (centre[:, None] - centre).abs() / phi["log_reach"].exp()
         arriving = (phi["arriving"] + phi["group_arriving"])[:, None] + nearness
         leaving = phi["log_rate"][:, None] + phi["leaving"] + phi["group_leaving"]
         return Regimes(
             shares=phi["log_shares"].softmax(-1),
             initial=(phi["initial"] + phi["group_initial"]).softmax(-1),
-            origin=centre.new_tensor(self.data.facts["origin"]),
+            origin=centre.new_tensor(self.data.statistics.origin),
             rates=leaving.exp()[..., None] * arriving.softmax(-1),
             centre=centre,
             width=phi["log_width"].exp().hypot(noise),
@@ -161,7 +163,7 @@ class Jumps(Model):
         check_count("centres", self.centres, least=2)
         check_count("groups", self.groups)
 
-    def inspect(self, tasks: Tasks) -> dict[str, Any]:
+    def inspect(self, tasks: Tasks) -> DataSpec:
         schema = tasks.schema
         if schema.y_shape or schema.classes or schema.image_shape:
             raise ModelError("Jumps takes rows of a table with one real target. Use GP or BNN.")
@@ -179,12 +181,12 @@ class Jumps(Model):
         changes = (np.diff(y) != 0) & within
         levels = y[np.append(True, changes | ~within)]
         centres = np.quantile(levels, np.linspace(0, 1, self.centres), method="nearest")
-        return {
-            "centres": np.unique(centres).repeat(2).tolist(),  # of each regime
-            "origin": float(time.min()),
-            "noise": max(resolution(y) / math.sqrt(12), _LEAST_NOISE),
-            "rate": float((changes.sum() + 1) / (np.diff(time)[within].sum() + 1)),
-        }
+        return self.data.with_statistics(
+            centres=tuple(np.unique(centres).repeat(2).tolist()),  # of each regime
+            origin=float(time.min()),
+            noise=max(resolution(y) / math.sqrt(12), _LEAST_NOISE),
+            rate=float((changes.sum() + 1) / (np.diff(time)[within].sum() + 1)),
+        )
 
     def defaults(self, tasks: Tasks) -> Defaults:
         batch_size = max(2, round(_POINTS_A_STEP / tasks.sizes.mean()))

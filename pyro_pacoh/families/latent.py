@@ -204,12 +204,12 @@ class LatentFunction(ReadyModel):
         return super(LatentFunction, model).bind(tasks, **options)
 
     def attach(self, data: DataSpec) -> Self:
-        model, scores = super().attach(data), data.facts.get("ordinal_scores")
+        model, scores = super().attach(data), data.statistics.ordinal_scores
         model._observe_by(self.natural_likelihood(data.schema).attach(data.schema, scores))
         return model
 
-    def _facts(self, data: DataSpec, tasks: Tasks) -> dict[str, Any]:
-        return super()._facts(data, tasks) | self.observation.facts()
+    def surveyed(self, tasks: Tasks) -> DataSpec:
+        return super().surveyed(tasks).with_statistics(**self.observation.statistics())
 
     @property
     def takes(self) -> Collection[str]:
@@ -229,7 +229,7 @@ class LatentFunction(ReadyModel):
         """A subclass's own likelihood may be of counts or amounts, which must not be centred."""
         data = DataSpec(tasks.schema, scaling, self.default_dtype())
         with isolated(0), torch.no_grad():
-            model = self.attach(replace(data, facts=self.attach(data).statistics(tasks)))
+            model = self.attach(self.attach(data).surveyed(tasks))
             phi, task = RunTypical().call(model.hyper_prior), data.example.take(0)
             try:
                 drawn = RunTypical().call(model.prior, phi, task.x, task.covariates, **task.extras)

@@ -91,7 +91,7 @@ class GaussianPrior(LatentFunction):
             if self.n_noise_factors:
                 share, loadings = self.noise_shares(phi)
                 row_features = values["noise"].expand_as(added.mean)[..., None] * loadings
-                is_named = self.data.facts["inputs_name_a_row"]
+                is_named = self.data.statistics.inputs_name_a_row
                 added = replace(added, row_features=row_features, inputs_name_a_row=is_named)
                 values = values | {"noise": values["noise"] * share}
             f = f + self.sample_remainder(added, scale)
@@ -148,7 +148,7 @@ class GaussianPrior(LatentFunction):
             process, own = self.prior_at(values, Batch.of_inputs(x[:, None], covariates))
             within = torch.ones_like(process.mean)
             if "noise" in own:
-                within = within * own["noise"].square() + self.data.facts["stderr"] ** 2
+                within = within * own["noise"].square() + self.data.statistics.stderr**2
             return process.mean * self.is_linear, process.variance, within
 
         return Typical(*(part[:, 0].t() for part in self.per_function(one, phi)))
@@ -170,11 +170,11 @@ class GaussianPrior(LatentFunction):
         self.check_targets(tasks)
         if not self.declared and not self.is_linear:
             raise ModelError("All hyper-parameters are fixed. Give a part a spread above 0.")
-        facts = {"level": self.observation.level(tasks), "largest": int(tasks.sizes.max())}
+        found = {"level": self.observation.level(tasks), "largest": int(tasks.sizes.max())}
         if self.n_noise_factors:
             rows = np.unique(np.column_stack([tasks.owners, tasks.x]), axis=0)
-            facts["inputs_name_a_row"] = len(rows) >= (1 - _MOST_REPEATS) * len(tasks.x)
-        return facts | survey_tasks(tasks, self.data, self.observation, self.is_linear)
+            found["inputs_name_a_row"] = len(rows) >= (1 - _MOST_REPEATS) * len(tasks.x)
+        return found | survey_tasks(tasks, self.data, self.observation, self.is_linear)
 
     def runs_as_written(self, phi: Sites, batch: Batch) -> bool:
         # A further site is integrated out, if it can be, only as a user's code.
@@ -254,7 +254,7 @@ class GaussianPrior(LatentFunction):
     @cached_property
     def _level(self) -> Tensor:
         with torch.inference_mode(False):
-            return torch.as_tensor(self.data.facts["level"], **self.data.like).clone()
+            return torch.as_tensor(self.data.statistics.level, **self.data.like).clone()
 
     @cached_property
     def _has_level(self) -> bool:

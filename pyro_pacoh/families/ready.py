@@ -9,12 +9,21 @@ import torch
 
 from ..errors import ModelError
 from ..model.base import Model
+from ..model.capabilities import Capabilities
+from ..model.data import DataSpec
 from ..model.gaussian.program import GaussianProgram
 from ..model.gaussian.verification import is_close, small_batch, some_prior
 from ..model.hypotheses import Hypotheses
 from ..model.meta_model import MetaModel
+from ..model.statistics import Statistics
 from ..runtime.tracing import Sites
 from ..tasks import Batch, Tasks
+
+
+class _Looped(Hypotheses):
+    """Runs the Pyro code once for each task, since a module in it may not allow `vmap`."""
+
+    can_vectorize = False
 
 
 class ReadyModel(Model):
@@ -26,7 +35,7 @@ class ReadyModel(Model):
 
     @abstractmethod
     def statistics(self, tasks: Tasks) -> dict[str, Any]:
-        """Refuse tasks that do not suit the model, and return what it must remember of them."""
+        """Refuse tasks that do not suit the model, and return the `Statistics` that it needs."""
 
     @property
     def own_hypotheses(self) -> Hypotheses:
@@ -40,7 +49,7 @@ class ReadyModel(Model):
 
     def runs_as_written(self, phi: Sites, batch: Batch) -> bool:
         """Whether `own_hypotheses` and `own_program` are true to the Pyro code, on this batch."""
-        quick, plain = self.own_hypotheses, Hypotheses(self)
+        quick, plain = self.own_hypotheses, _Looped(self)
         (centre, spread), own = plain.typical(phi, batch), quick.typical(phi, batch)
         if centre.shape != own[0].shape:
             return False
@@ -49,16 +58,20 @@ class ReadyModel(Model):
         pairs = zip((centre, spread, *scores[0]), (*own, *scores[1]), strict=True)
         return all(is_close(*pair, self.data.dtype) for pair in pairs)
 
-    def inspect(self, tasks: Tasks) -> dict[str, Any]:
-        statistics = self.statistics(tasks)
-        model = self.attach(replace(self.data, facts=statistics))
+    def inspect(self, tasks: Tasks) -> DataSpec:
+        model = self.attach(self.surveyed(tasks))
         try:
             with torch.no_grad():
                 if model.runs_as_written(some_prior(model), small_batch(model, tasks)):
-                    return statistics
+                    return model.data
         except Exception:  # a `MetaModel`'s checked run says what is wrong, if anything is
             pass
-        return statistics | model._as_user_code.inspect(tasks)
+        return model._as_user_code.inspect(tasks)
+
+    def surveyed(self, tasks: Tasks) -> DataSpec:
+        """The data with these tasks' statistics, and with nothing known of the code."""
+        found = Statistics(**self.statistics(tasks))
+        return replace(self.data, statistics=found, capabilities=Capabilities())
 
     @property
     def hypotheses(self) -> Hypotheses:

@@ -16,7 +16,7 @@ from ..inference.approximation import Approximation, History
 from ..inference.method import Method, State
 from ..inference.target import Target
 from ..inference.training import Interrupted, Watch, train
-from ..model.evidence import LEAST_SAMPLE_SIZE
+from ..model.sampling import LEAST_SAMPLE_SIZE
 from ..model.views import MetaTarget
 from ..posterior import storage
 from ..posterior.archive import check_folder

@@ -24,7 +24,7 @@ def with_best_adaptation(fit: Fit, validation: Tasks | Episodes | None) -> Fit:
     model, best = fit.model, replace(fit, chosen_adaptation=None)
     tasks = cast(Tasks, fit.tasks)
     with isolated(0):
-        bolder = model.bolder_adaptations(tasks)
+        bolder = model.adaptation_candidates(tasks)
         if not bolder or best.adaptation(None) != model.default_adaptation():
             return best
     episodes = cast(Episodes, validation or _halved(tasks))

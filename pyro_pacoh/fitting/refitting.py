@@ -23,7 +23,7 @@ from .transfer import (
     carried_places,
     carried_scaling,
     check_columns,
-    with_earlier_facts,
+    with_earlier_statistics,
 )
 
 # Shares of the steps if the earlier fit carries over whole, and if in part.
@@ -53,7 +53,7 @@ def refit(posterior: Posterior, tasks: Tasks, given: Mapping[str, Any]) -> Poste
     like = {"dtype": chosen["dtype"], "device": chosen["device"]}
     scaling, has_same_units = carried_scaling(earlier, earlier.model.bind(tasks, **like))
     model = earlier.model.bind(tasks, scaling=scaling, **like)
-    model = with_earlier_facts(model, earlier.model) if has_same_units else model
+    model = with_earlier_statistics(model, earlier.model) if has_same_units else model
     start = prepare_bound(model, tasks, Choices(**chosen), options)
 
     with isolated(0):
@@ -97,6 +97,6 @@ def _repeated(earlier: Fit, count: int) -> dict[str, Any]:
     if earlier.batch_size == earlier.temperatures.tasks:
         chosen["batch_size"] = None
     with isolated(0):
-        if earlier.objective == PACOH(earlier.model.default_evidence()):
+        if earlier.objective == PACOH(earlier.model.default_solver()):
             chosen["objective"] = PACOH()
     return chosen

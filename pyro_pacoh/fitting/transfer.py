@@ -13,6 +13,7 @@ from ..inference.approximation import Approximation
 from ..inference.method import State
 from ..model.base import Model
 from ..model.data import DataSpec
+from ..model.statistics import Statistics
 from ..posterior.fit import Fit
 from ..runtime.tracing import RunTypical
 from ..tasks import Scaling, Schema
@@ -74,21 +75,21 @@ def _units(data: DataSpec) -> list[tuple[tuple[Column, ...], Tensor, Tensor]]:
     ]
 
 
-def with_earlier_facts(model: Model, earlier: Model) -> Model:
+def with_earlier_statistics(model: Model, earlier: Model) -> Model:
     """`model` with the numbers that φ is relative to, such as a network's trend, as they were."""
     old, new = earlier.data, model.data
     encodings = [(s.feature_names, s.covariate_names, s.classes) for s in (old.schema, new.schema)]
     if encodings[0] != encodings[1]:
         return model
-    facts = dict(new.facts)
-    for name, fact in new.facts.items():
-        known = old.facts.get(name)
+    statistics, before = new.statistics.flattened(), old.statistics.flattened()
+    for name, value in statistics.items():
+        known = before.get(name)
         is_alike = (
-            isinstance(fact, Tensor) and isinstance(known, Tensor) and known.shape == fact.shape
+            isinstance(value, Tensor) and isinstance(known, Tensor) and known.shape == value.shape
         )
-        if is_alike and not name.startswith("pooled/"):  # those describe the new tasks' levels
-            facts[name] = old.facts[name].to(fact)
-    return model.attach(replace(new, facts=facts))
+        if is_alike and not name.startswith("pooled_levels"):  # those are of the new tasks' levels
+            statistics[name] = known
+    return model.attach(replace(new, statistics=Statistics.unflatten(statistics)))
 
 
 def carried_places(earlier: Model, model: Model) -> Tensor:

@@ -142,7 +142,7 @@ class Likelihood(Settings, ABC):
         """A copy with whatever sizes it takes from the training tasks."""
         return self
 
-    def facts(self) -> dict[str, Any]:
+    def statistics(self) -> dict[str, Any]:
         """What `sized` found and the schema does not say. A saved prior keeps it."""
         return {}
 

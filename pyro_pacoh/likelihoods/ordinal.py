@@ -121,7 +121,7 @@ class Ordinal(WithDerivatives):
             )
         return replace(self, scores=tuple(seen), classes=None)
 
-    def facts(self) -> dict[str, Any]:
+    def statistics(self) -> dict[str, Any]:
         return {"ordinal_scores": self.scores} if self.scores else {}
 
     def attach(self, schema: Schema, scores: tuple[int, ...] | None) -> Self:

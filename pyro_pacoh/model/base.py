@@ -19,10 +19,8 @@ from ..runtime.isolation import isolated
 from ..runtime.tracing import PyroModel, Sites
 from ..settings import Settings, check_dtype, checked_device
 from ..tasks import Scaling, Schema, Tasks
-from .adaptation import Adaptation, ClosedForm, Optimised
 from .data import DataSpec
 from .defaults import Defaults
-from .evidence import Evidence, Exact, ImportanceSampling, PriorSampling
 from .gaussian.exact import Conjugate
 from .gaussian.last_layer import LastLayer
 from .gaussian.program import GaussianProgram
@@ -30,6 +28,8 @@ from .gaussian.variational import Variational
 from .hypotheses import Hypotheses
 from .objectives import PACOH, Objective, objective_named
 from .proposal import MOST_FOR_EIGEN
+from .sampling import ImportanceSampling, PriorSampling
+from .solver import ClosedForm, Exact, Optimised, TaskSolver
 from .temperatures import Temperatures
 from .views import MetaTarget, generative_model, gibbs_model
 
@@ -166,17 +166,17 @@ class Model(Settings, ABC):
                 source, scaling = scaling.conform(tasks.schema), None
             scaling = scaling or self.learn_scaling(source)
             data = DataSpec(tasks.schema, scaling, dtype, checked_device(device))
-            model = self.attach(replace(data, facts=self._facts(data, source)))
+            model = self.attach(self._inspected(data, source))
         model.check_targets(tasks)
         return model
 
-    def _facts(self, data: DataSpec, tasks: Tasks) -> dict[str, Any]:
+    def _inspected(self, data: DataSpec, tasks: Tasks) -> DataSpec:
         """The device "meta" has no values to inspect, so for it the CPU does that."""
         if holds_values(data.device):
             check_computes(data.device)
             return self.attach(data).inspect(tasks)
-        facts = self.attach(replace(data, device=torch.device("cpu"))).inspect(tasks)
-        return {k: v.to(data.device) if isinstance(v, Tensor) else v for k, v in facts.items()}
+        found = self.attach(replace(data, device=torch.device("cpu"))).inspect(tasks)
+        return replace(found, device=data.device)
 
     @property
     def takes(self) -> Collection[str]:
@@ -223,9 +223,9 @@ class Model(Settings, ABC):
         """The units in which the model wants its data."""
         return Scaling.learn(tasks)
 
-    def inspect(self, tasks: Tasks) -> dict[str, Any]:
-        """Refuse tasks that do not suit the model, and return what to remember in `data.facts`."""
-        return {}
+    def inspect(self, tasks: Tasks) -> DataSpec:
+        """Refuse tasks that do not suit the model, and return `data` with what it must remember."""
+        return self.data
 
     def check_targets(self, tasks: Tasks) -> None:
         """Refuse targets, of training tasks or of contexts, that the likelihood cannot produce."""
@@ -274,7 +274,7 @@ class Model(Settings, ABC):
         """Whether there is a `closed_form`."""
         return self.closed_form is not None
 
-    def default_evidence(self) -> Evidence:
+    def default_solver(self) -> TaskSolver:
         """The solver that suits what the Pyro code is."""
         if self.is_exact:
             return Exact()
@@ -286,13 +286,13 @@ class Model(Settings, ABC):
         small = self.hypotheses.size() <= MOST_FOR_EIGEN
         return ImportanceSampling() if small else PriorSampling()
 
-    def default_adaptation(self) -> Adaptation:
+    def default_adaptation(self) -> TaskSolver:
         """The way to a new task's Gibbs posterior that suits the model."""
-        evidence = self.default_evidence()
+        evidence = self.default_solver()
         return evidence if evidence.serves_to_predict else Optimised(SVGD())
 
-    def bolder_adaptations(self, tasks: Tasks) -> list[Adaptation]:
-        """Ever more confident ways than the default. A fit keeps the one that predicts best."""
+    def adaptation_candidates(self, tasks: Tasks) -> list[TaskSolver]:
+        """Solvers with ever higher likelihood powers. A fit keeps the one that predicts best."""
         return []
 
     def readable(self, phi: Sites) -> Sites:

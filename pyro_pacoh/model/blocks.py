@@ -8,13 +8,12 @@ from torch import Tensor
 from ..runtime.tracing import Sites
 from ..settings import check_count
 from ..tasks import Batch
-from .adaptation import TaskModel
-from .evidence import Estimate, Evidence, Exact
 from .predictive import Adapted
+from .solver import Estimate, Exact, TaskModel, TaskSolver
 
 
 @dataclass(frozen=True)
-class Blocks(Evidence):
+class Blocks(TaskSolver):
     """A large task's ln Z as the sum over random blocks of its points, each taken as a task.
 
     This composite likelihood ignores the correlation between blocks, so it is not a bound. In
@@ -29,7 +28,7 @@ class Blocks(Evidence):
 
     size: int = 64
     count: int = 2
-    evidence: Evidence = Exact()  # noqa: RUF009
+    evidence: TaskSolver = Exact()  # noqa: RUF009
 
     def __post_init__(self) -> None:
         check_count("size", self.size)

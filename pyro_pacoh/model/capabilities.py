@@ -1,16 +1,16 @@
 """What a model's Pyro code allows."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
 class Capabilities:
     """The findings of the checked run of a user's model. The defaults describe a ready model.
 
-    The fields are saved among `DataSpec.facts`, so their names are part of the file format, and
-    a new one needs a default that holds for files without it.
+    The fields are saved with a prior, so their names are part of the file format, and a new
+    one needs a default that holds for files without it.
 
     Attributes:
         can_pad: each point's term depends on the hypothesis and on that point alone.
@@ -81,13 +81,3 @@ class Capabilities:
         """Whether a prediction needs the context's rows, and not only the hypothesis."""
         needs_rows = self.prior_reads_rows or self.site_per_point or self.follows_context
         return needs_rows or self.predicts == "joint"
-
-    @classmethod
-    def from_facts(cls, facts: Mapping[str, Any]) -> Self:
-        """Those among a model's facts."""
-        return cls(**{each.name: facts[each.name] for each in fields(cls) if each.name in facts})
-
-    def as_facts(self) -> dict[str, Any]:
-        """The fields that differ from their defaults."""
-        values = ((each, getattr(self, each.name)) for each in fields(self))
-        return {each.name: value for each, value in values if value != each.default}

@@ -1,34 +1,42 @@
 """What a model knows of its training data, without the data themselves."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from ..tasks import Batch, Scaling, Schema, Tasks
 from .capabilities import Capabilities
+from .statistics import Statistics
 
 
 @dataclass(frozen=True, eq=False)
 class DataSpec:
     """The columns, the scaling and the number format in which a model sees tasks.
 
-    Attributes:
-        facts: what `Model.inspect` found. Plain values and tensors, saved with the prior.
+    `Model.inspect` fills in the statistics and the capabilities.
     """
 
     schema: Schema
     scaling: Scaling
     dtype: torch.dtype
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
-    facts: Mapping[str, Any] = field(default_factory=dict)
+    statistics: Statistics = field(default_factory=Statistics)
+    capabilities: Capabilities = field(default_factory=Capabilities)
+    facts: Any = None  # until the last readers have moved
 
-    @cached_property
-    def capabilities(self) -> Capabilities:
-        """What the model's code allows."""
-        return Capabilities.from_facts(self.facts)
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "statistics", self.statistics.to(**self.like))
+        object.__setattr__(self, "facts", self.statistics.flattened())
+
+    def with_statistics(self, **values: Any) -> Self:
+        """A copy that also knows these."""
+        return replace(self, statistics=replace(self.statistics, **values))
+
+    def with_capabilities(self, **values: Any) -> Self:
+        """A copy that also knows these."""
+        return replace(self, capabilities=replace(self.capabilities, **values))
 
     @property
     def like(self) -> dict[str, Any]:
@@ -38,8 +46,8 @@ class DataSpec:
     @cached_property
     def example(self) -> Batch:
         """One made-up task, for code that must run when there is none: by default a row of ones."""
-        schema = self.schema
-        x = self.facts.get("example_x", torch.ones(1, *schema.x_shape)).to(**self.like)[None]
+        schema, given = self.schema, self.statistics.example_x
+        x = torch.ones(1, 1, *schema.x_shape, **self.like) if given is None else given[None]
         extras = {}
         if schema.options:
             rows = torch.ones(x.shape[1:], dtype=torch.float64)

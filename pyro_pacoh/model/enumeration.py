@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ..runtime.tracing import Sites
 from ..tasks import Batch
-from .adaptation import TaskModel
-from .evidence import DRAWS_TO_PREDICT
 from .predictive import Sampled
+from .sampling import DRAWS_TO_PREDICT
+from .solver import TaskModel
 
 
 @dataclass(frozen=True, eq=False)

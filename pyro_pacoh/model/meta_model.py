@@ -18,18 +18,19 @@ from ..runtime.batching import BatchedBuffers
 from ..runtime.isolation import validation
 from ..runtime.tracing import RunTypical, Sites, is_deterministic
 from ..tasks import Batch, Scaling, Tasks
-from .adaptation import Adaptation, ClosedForm
 from .base import Model
+from .capabilities import Capabilities
 from .checks import blaming
 from .data import DataSpec
 from .defaults import Defaults
 from .enumeration import Enumeration
-from .evidence import Evidence, ImportanceSampling, PriorSampling
 from .gaussian.declared import Declared as DeclaredProgram
 from .gaussian.probed import Probed
 from .gaussian.program import GaussianProgram
+from .sampling import ImportanceSampling, PriorSampling
+from .solver import ClosedForm, TaskSolver
 from .user import guarantees
-from .user.code import Code, ThreeFunctions, with_facts
+from .user.code import Code, ThreeFunctions
 from .user.data_checks import check_precision, check_sizes, check_support
 from .user.estimators import better_estimator, gaussian_reading, tasks_per_step, work_of
 from .user.hierarchical import Hierarchical
@@ -250,7 +251,7 @@ class MetaModel(Model):
     def attach(self, data: DataSpec) -> Self:
         model = super().attach(data)
         model._code = self._code.bound(data)
-        model.parameters = model._declared() if data.facts else {}
+        model.parameters = model._declared() if data.capabilities != Capabilities() else {}
         return model
 
     def _declared(self) -> dict[str, Declared]:
@@ -271,10 +272,13 @@ class MetaModel(Model):
         fixed = {site.replace("_decentered", "_centered") for site in sites}
         return {name: each for name, each in found.unknown.items() if name not in fixed}
 
-    def inspect(self, tasks: Tasks) -> dict[str, Any]:
+    def inspect(self, tasks: Tasks) -> DataSpec:
         check_precision(tasks, self.data.dtype)
         with register_module_forward_pre_hook(check_module), self.context():
-            model = self.attach(survey(self._code, replace(self.data, facts={}), tasks))
+            unknown = replace(
+                self.data.with_statistics(example_x=None), capabilities=Capabilities()
+            )
+            model = self.attach(survey(self._code, unknown, tasks))
             trial = checked_trial(model.hypotheses, tasks, model.parameters)
 
         with torch.no_grad():
@@ -292,11 +296,10 @@ class MetaModel(Model):
             model = model._knowing(
                 **solver or {"evidence": better_estimator(model, trial.phi, tasks)}
             )
-        example = {name: value for name, value in model.data.facts.items() if name == "example_x"}
-        return model.data.capabilities.as_facts() | example
+        return model.data
 
-    def _knowing(self, **facts: Any) -> Self:
-        return self.attach(with_facts(self.data, **facts))
+    def _knowing(self, **capabilities: Any) -> Self:
+        return self.attach(self.data.with_capabilities(**capabilities))
 
     def _check_summed_out(self, trial: Trial) -> None:
         x, y, _, _, extras = trial.task
@@ -346,15 +349,15 @@ class MetaModel(Model):
         is_discrete = not self.data.capabilities.has_continuous_latents
         return Enumeration(self) if is_discrete else super().closed_form
 
-    def default_evidence(self) -> Evidence:
+    def default_solver(self) -> TaskSolver:
         chosen = self.data.capabilities.evidence
         if self.is_exact or chosen not in ("importance", "prior"):
-            return super().default_evidence()
+            return super().default_solver()
         return ImportanceSampling() if chosen == "importance" else PriorSampling()
 
-    def default_adaptation(self) -> Adaptation:
+    def default_adaptation(self) -> TaskSolver:
         is_discrete = self.data.capabilities.discrete
-        return self.default_evidence() if is_discrete else super().default_adaptation()
+        return self.default_solver() if is_discrete else super().default_adaptation()
 
     def __repr__(self) -> str:
         return repr(self._code)

@@ -11,9 +11,8 @@ from ..errors import InputError
 from ..runtime.tracing import Sites
 from ..settings import Settings, check_choice, check_part, settings_classes
 from ..tasks import Batch, Tasks
-from .adaptation import Adaptation, TaskModel
 from .defaults import Defaults
-from .evidence import Evidence
+from .solver import TaskModel, TaskSolver
 from .temperatures import Temperatures
 
 # A surrogate's gradient is the one wanted, but its value means nothing.
@@ -25,9 +24,9 @@ class Trainable(TaskModel, Protocol):
 
     def for_tasks(self, phi: Sites, positions: Tensor) -> Sites: ...
 
-    def default_evidence(self) -> Evidence: ...
+    def default_solver(self) -> TaskSolver: ...
 
-    def default_adaptation(self) -> Adaptation: ...
+    def default_adaptation(self) -> TaskSolver: ...
 
 
 # The kind of model that an objective trains: a baseline's own may need more than the protocol.
@@ -61,7 +60,7 @@ class Objective(Settings, ABC, Generic[Trained]):
         """The term of each task for one φ, of shape (B,)."""
 
     @property
-    def estimator_of_evidence(self) -> Evidence | None:
+    def estimator_of_evidence(self) -> TaskSolver | None:
         """How the objective works out ln Z, if it does."""
         return None
 
@@ -73,7 +72,7 @@ class Objective(Settings, ABC, Generic[Trained]):
         """The model's default settings, changed where this objective needs others."""
         return defaults
 
-    def adaptation(self, model: Trained) -> Adaptation:
+    def adaptation(self, model: Trained) -> TaskSolver:
         """How a new task is learned, unless the user asks otherwise."""
         return model.default_adaptation()
 
@@ -90,15 +89,19 @@ class PACOH(Objective):
         evidence: how ln Z is worked out; by default in the way that suits the model.
     """
 
-    evidence: Evidence | None = None
+    evidence: TaskSolver | None = None
 
     name = "pacoh"
     is_chosen_by_name = True
 
     def complete(self, model: Trainable, tasks: Tasks, context_size: int | None) -> Self:
         super().complete(model, tasks, context_size)
-        evidence = self.evidence or model.default_evidence()
-        check_part("evidence", evidence, Evidence, "Exact() or ImportanceSampling()")
+        evidence = self.evidence or model.default_solver()
+        check_part("evidence", evidence, TaskSolver, "Exact() or ImportanceSampling()")
+        if not evidence.gives_evidence:
+            raise InputError(
+                f"{evidence!r} does not give ln Z. Use Exact() or ImportanceSampling()."
+            )
         evidence.check(model)
         return replace(self, evidence=evidence)
 
@@ -107,7 +110,7 @@ class PACOH(Objective):
         return "exact" if self.evidence and self.evidence.is_exact else "noisy"
 
     @property
-    def estimator_of_evidence(self) -> Evidence | None:
+    def estimator_of_evidence(self) -> TaskSolver | None:
         return self.evidence
 
     def for_fixed_noise(self) -> Self:
@@ -116,7 +119,7 @@ class PACOH(Objective):
     def __call__(
         self, model: Trainable, phi: Sites, batch: Batch, temperatures: Temperatures
     ) -> Tensor:
-        evidence = self.evidence or model.default_evidence()
+        evidence = self.evidence or model.default_solver()
         return evidence.estimate(model, phi, batch, temperatures.powers(batch.sizes)).log_evidence
 
 

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Distribution
 
 from ..inference.target import Target
-from ..model.adaptation import Adaptation
 from ..model.base import Model
 from ..model.predictive import Adapted, Mixture, Sampled, Statistic
+from ..model.solver import TaskSolver
 from ..runtime import distributions
 from ..runtime.tracing import Sites
 from ..settings import check_count, check_positive
@@ -24,7 +24,7 @@ _SHRINK = 3
 
 
 @dataclass(frozen=True)
-class Descent(Adaptation):
+class Descent(TaskSolver):
     """Gradient descent on the mean loss from the prior's mean: u ← u − η ∇L̂(u).
 
     The offset u is in units of the prior's sd σ, so on the weights themselves the rate is ησ².

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from ..errors import InputError, ModelError
 from ..inference.sgld import SGLD
-from ..model.adaptation import Optimised
 from ..model.base import Defaults, Model
-from ..model.evidence import Exact, ImportanceSampling, WeightedDraws, for_all_priors
 from ..model.gaussian.declared import Declared
 from ..model.gaussian.exact import Conjugate
 from ..model.objectives import Fidelity, Objective
+from ..model.sampling import ImportanceSampling, WeightedDraws, for_all_priors
+from ..model.solver import Exact, Optimised
 from ..model.temperatures import Temperatures
 from ..runtime.isolation import seeded
 from ..runtime.tracing import Sites

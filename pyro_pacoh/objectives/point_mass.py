@@ -16,9 +16,9 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..inference.map import MAP
-from ..model.adaptation import Adaptation
 from ..model.base import Defaults, Model
 from ..model.objectives import Fidelity, Objective
+from ..model.solver import TaskSolver
 from ..model.temperatures import Temperatures
 from ..runtime.batching import outside_vmap
 from ..runtime.tracing import Sites
@@ -97,7 +97,7 @@ class PointMass(Objective):
     def adjust(self, defaults: Defaults) -> Defaults:
         return replace(defaults, methods=(MAP(), *defaults.methods))
 
-    def adaptation(self, model: Model) -> Adaptation:
+    def adaptation(self, model: Model) -> TaskSolver:
         return self.descent
 
     def __call__(

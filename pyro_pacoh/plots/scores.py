@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from ..errors import InputError, ModelError
-from ..model.adaptation import AdaptationLike
+from ..model.solver import SolverLike
 from ..posterior.posterior import Posterior
 from ..posterior.prediction import Prediction
 from ..posterior.scores import as_episodes, evaluate, predictions, ranks, task_means
@@ -32,7 +32,7 @@ def calibration(
     *,
     context_size: float | None = None,
     by: str = "random",
-    method: AdaptationLike = None,
+    method: SolverLike = None,
     seed: int | None = 0,
     ax: Place = None,
 ) -> Axes:
@@ -111,7 +111,7 @@ def learning_curve(
     sizes: Sequence[int] | None = None,
     score: str | None = None,
     by: str = "random",
-    method: AdaptationLike = None,
+    method: SolverLike = None,
     seed: int | None = 0,
     ax: Place = None,
 ) -> Axes:

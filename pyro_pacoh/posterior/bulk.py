@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ..errors import InputError
-from ..model.adaptation import AdaptationLike
+from ..model.solver import SolverLike
 from ..runtime.jobs import run_jobs
 from ..tasks import Episodes
 from ..tasks.pairing import paired
@@ -50,7 +50,7 @@ def predict_table(
     posterior: Adapter,
     episodes: Episodes,
     level: float,
-    adaptation: AdaptationLike,
+    adaptation: SolverLike,
     seed: int | None,
     executor: Executor | None,
     progress: bool,
@@ -65,7 +65,7 @@ def _table(
     posterior: Adapter,
     episodes: Episodes,
     level: float,
-    adaptation: AdaptationLike,
+    adaptation: SolverLike,
     seed: int | None,
 ) -> pd.DataFrame:
     adapted = posterior.adapt_many(episodes.context, method=adaptation, seed=seed)

@@ -13,10 +13,10 @@ from torch import Tensor
 from ..inference.approximation import Approximation, as_guide, constrain
 from ..inference.method import Method, Schedule
 from ..inference.names import method_named, named_methods
-from ..model.adaptation import Adaptation, AdaptationLike, Optimised
 from ..model.base import Model, Phi
-from ..model.evidence import Evidence, Exact, ImportanceSampling
 from ..model.objectives import Objective
+from ..model.sampling import ImportanceSampling
+from ..model.solver import Exact, Optimised, SolverLike, TaskSolver
 from ..model.temperatures import Temperatures
 from ..runtime.isolation import isolated
 from ..runtime.tracing import PyroModel, Sites
@@ -63,7 +63,7 @@ class Fit:
     priors: Tensor
     tasks: Tasks | None = None
     scaled_by: Literal["training tasks", "user", "other tasks"] = "training tasks"
-    chosen_adaptation: Adaptation | None = None
+    chosen_adaptation: TaskSolver | None = None
     interrupted: bool = False
     is_cut: bool = False
     sample_size: float | None = None
@@ -120,11 +120,11 @@ class Fit:
         """The model's readable quantities for each row of z."""
         return self.model.hypotheses.over(self.model.readable, self.constrain(z))
 
-    def adaptation(self, method: AdaptationLike) -> Adaptation:
+    def adaptation(self, method: SolverLike) -> TaskSolver:
         """The way to a new task's Gibbs posterior that `method` names."""
         if method is None:
             return self.chosen_adaptation or self._usual_adaptation
-        if isinstance(method, Adaptation):
+        if isinstance(method, TaskSolver):
             return method
         closed = {"exact": Exact(), "importance": ImportanceSampling()}
         if not isinstance(method, Method) and not callable(method):
@@ -134,7 +134,7 @@ class Fit:
         return Optimised(method_named(method))
 
     @cached_property
-    def _usual_adaptation(self) -> Adaptation:
+    def _usual_adaptation(self) -> TaskSolver:
         with isolated(0):
             return self.objective.adaptation(self.model)
 
@@ -142,7 +142,7 @@ class Fit:
         self,
         tasks: Tasks,
         phis: Sites | None = None,
-        estimator: Evidence | None = None,
+        estimator: TaskSolver | None = None,
         seed: int | None = 0,
     ) -> TaskEvidence:
         """Each task's ln Z under each prior, or under each of `phis`, in the model's units."""
@@ -150,7 +150,7 @@ class Fit:
         count = len(next(iter(phis.values())))
         result = np.empty((2, count, len(tasks)))
         with isolated(seed), torch.no_grad():
-            chosen = estimator or self.objective.estimator_of_evidence or model.default_evidence()
+            chosen = estimator or self.objective.estimator_of_evidence or model.default_solver()
             chosen.check(model)
 
             def estimates(batch: Batch) -> Tensor:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..model.adaptation import Adaptation, AdaptationLike
 from ..model.base import Model
 from ..model.predictive import Adapted
+from ..model.solver import SolverLike, TaskSolver
 from ..runtime.isolation import isolated
 from ..runtime.tracing import Sites
 from ..tasks import Batch, Tasks, group_by_size
@@ -44,7 +44,7 @@ class Gibbs:
     """Many tasks, each adapted under each of one fit's priors."""
 
     fit: Fit
-    adaptation: Adaptation
+    adaptation: TaskSolver
     groups: list[Group]
 
     @classmethod
@@ -53,7 +53,7 @@ class Gibbs:
         fit: Fit,
         contexts: Tasks,
         grouping: Sequence[np.ndarray],
-        adaptation: Adaptation,
+        adaptation: TaskSolver,
         weighted: bool | None,
         seed: int | None,
     ) -> "Gibbs":
@@ -132,7 +132,7 @@ class StackedGibbs:
         weights: np.ndarray,
         support: Support,
         contexts: Tasks,
-        method: AdaptationLike,
+        method: SolverLike,
         weighted: bool | None,
         seed: int | None,
     ) -> "StackedGibbs":

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Distribution
 
-from ..families.likelihoods.inflated import WithAtoms
-from ..families.likelihoods.tails import log_tail
+from ..likelihoods.inflated import WithAtoms
+from ..likelihoods.tails import log_tail
 from ..model.data import DataSpec
 from ..model.predictive import Mixture
 from ..runtime import distributions

@@ -12,9 +12,8 @@ import pandas as pd
 import torch
 
 from ..errors import InputError, warn
-from ..model.adaptation import AdaptationLike
-from ..model.evidence import Evidence
 from ..model.objectives import PACOH
+from ..model.solver import SolverLike, TaskSolver
 from ..runtime.isolation import isolated
 from ..runtime.tracing import Sites
 from ..settings import check_level
@@ -193,7 +192,7 @@ class Posterior:
     def condition(
         self,
         contexts: Tasks,
-        method: AdaptationLike = None,
+        method: SolverLike = None,
         weighted: bool | None = None,
         seed: int | None = 0,
     ) -> StackedGibbs:
@@ -210,7 +209,7 @@ class Posterior:
         *,
         level: float = 0.9,
         task: Names = None,
-        method: AdaptationLike = None,
+        method: SolverLike = None,
         seed: int | None = 0,
         executor: Executor | None = None,
         progress: bool = False,
@@ -243,7 +242,7 @@ class Posterior:
         y: Any = None,
         *,
         covariates: Any = None,
-        method: AdaptationLike = None,
+        method: SolverLike = None,
         weighted: bool | None = None,
         seed: int | None = 0,
     ) -> TaskPosterior:
@@ -266,7 +265,7 @@ class Posterior:
         self,
         contexts: Tasks | pd.DataFrame,
         *,
-        method: AdaptationLike = None,
+        method: SolverLike = None,
         weighted: bool | None = None,
         seed: int | None = 0,
     ) -> TaskPosteriors:
@@ -282,7 +281,7 @@ class Posterior:
         queries: Tasks | pd.DataFrame,
         *,
         level: float = 0.9,
-        method: AdaptationLike = None,
+        method: SolverLike = None,
         seed: int | None = 0,
         executor: Executor | None = None,
         progress: bool = False,
@@ -303,7 +302,7 @@ class Posterior:
         context_size: float | None = None,
         by: str = "random",
         level: float = 0.9,
-        method: AdaptationLike = None,
+        method: SolverLike = None,
         seed: int | None = 0,
         executor: Executor | None = None,
         progress: bool = False,
@@ -325,7 +324,7 @@ class Posterior:
         tasks: Tasks,
         *,
         phis: Sites | None = None,
-        estimator: Evidence | None = None,
+        estimator: TaskSolver | None = None,
         seed: int | None = 0,
     ) -> TaskEvidence:
         """Each task's ln Z under each prior, or under each of `phis`, in the units of `model`.

@@ -11,7 +11,7 @@ import torch
 from tqdm.auto import tqdm
 
 from ..errors import InputError
-from ..model.adaptation import AdaptationLike
+from ..model.solver import SolverLike
 from ..settings import check_level
 from ..tasks import Episodes, Tasks
 from .bulk import chunks, over_chunks
@@ -114,7 +114,7 @@ def as_episodes(
 def predictions(
     posterior: Adapter,
     episodes: Episodes,
-    adaptation: AdaptationLike = None,
+    adaptation: SolverLike = None,
     seed: int | None = 0,
     progress: bool = False,
 ) -> Iterator[tuple[Prediction, Tasks]]:
@@ -127,7 +127,7 @@ def evaluate(
     posterior: Adapter,
     episodes: Episodes,
     level: float = 0.9,
-    adaptation: AdaptationLike = None,
+    adaptation: SolverLike = None,
     seed: int | None = 0,
     executor: Executor | None = None,
     progress: bool = False,
@@ -144,7 +144,7 @@ def _scores(
     posterior: Adapter,
     episodes: Episodes,
     level: float,
-    adaptation: AdaptationLike,
+    adaptation: SolverLike,
     seed: int | None,
 ) -> Scores:
     context, query = episodes

@@ -17,7 +17,9 @@ from ..inference.method import Method, State
 from ..inference.names import MethodLike, method_named
 from ..inference.target import Latents, frame_of
 from ..model.base import Model
+from ..model.capabilities import Capabilities
 from ..model.data import DataSpec
+from ..model.statistics import Statistics
 from ..runtime.devices import check_computes
 from ..runtime.isolation import isolated
 from ..runtime.tracing import RunTypical
@@ -109,7 +111,8 @@ def _parts(fit: Fit) -> Parts:
     model, data = fit.model, fit.model.data
     size, shared = fit.priors.shape[-1], _shared_size(fit)
     chains = [_savable(chain, shared < size) for chain in fit.chains]
-    tensors = {name: fact for name, fact in data.facts.items() if isinstance(fact, Tensor)}
+    statistics = data.statistics.flattened()
+    tensors = {name: each for name, each in statistics.items() if isinstance(each, Tensor)}
     try:
         settings = {name: encode(getattr(fit, name)) for name in _SETTINGS}
     except NotSavableError as error:
@@ -124,12 +127,13 @@ def _parts(fit: Fit) -> Parts:
         "schema": data.schema.to_json(),
         "scaling": data.scaling.to_json(),
         "dtype": str(data.dtype).removeprefix("torch."),
-        "facts": encode({name: fact for name, fact in data.facts.items() if name not in tensors}),
+        "statistics": encode({k: v for k, v in statistics.items() if k not in tensors}),
+        "capabilities": encode(_besides(data.capabilities)),
         "method": encode(chains[0].method),
         "steps": [chain.state.step for chain in chains],
     }
     vectors = {"priors": fit.priors, "centre": chains[0].centre, "spread": chains[0].spread}
-    arrays = within("facts", tensors)
+    arrays = within("statistics", tensors)
     for i, (chain, own) in enumerate(zip(chains, fit.chains, strict=True)):
         vectors |= within(f"chains/{i}", _state(chain))
         arrays |= within(f"history/{i}", chain.history)
@@ -312,13 +316,11 @@ def _data(
     dtype: torch.dtype,
     device: torch.device,
 ) -> DataSpec:
-    tensors = {name: torch.from_numpy(array) for name, array in under("facts", arrays).items()}
-    facts = decode(manifest["facts"]) | {
-        name: tensor.to(device, dtype if tensor.is_floating_point() else None)
-        for name, tensor in tensors.items()
-    }
+    tensors = {k: torch.from_numpy(array) for k, array in under("statistics", arrays).items()}
+    statistics = Statistics.unflatten(decode(manifest["statistics"]) | tensors)
+    capabilities = Capabilities(**decode(manifest["capabilities"]))
     schema, scaling = Schema.from_json(manifest["schema"]), Scaling.from_json(manifest["scaling"])
-    return DataSpec(schema, scaling, dtype, device, facts)
+    return DataSpec(schema, scaling, dtype, device, statistics, capabilities)
 
 
 def _model(manifest: Mapping[str, Any], given: Model | None, data: DataSpec) -> Model:
@@ -353,7 +355,7 @@ def _is_same(given: Model, saved: Model, data: DataSpec) -> bool:
         return False
     try:
         return bool(encode(given.attach(data)) == encode(saved.attach(data)))
-    except (PacohError, KeyError):  # the facts are another model's
+    except (PacohError, KeyError):  # the statistics are another model's
         return False
 
 

@@ -11,7 +11,7 @@ import torch
 
 from ..errors import InputError
 from ..inference.approximation import as_guide
-from ..model.adaptation import AdaptationLike
+from ..model.solver import SolverLike
 from ..runtime.isolation import isolated
 from ..runtime.tracing import PyroModel, Sites
 from ..settings import check_count
@@ -45,7 +45,7 @@ class Adapter(Protocol):
         self,
         contexts: Tasks,
         *,
-        method: AdaptationLike = None,
+        method: SolverLike = None,
         weighted: bool | None = None,
         seed: int | None = 0,
     ) -> "TaskPosteriors": ...
@@ -62,7 +62,7 @@ class TaskPosteriors(Sequence["TaskPosterior"]):
     posterior: Adapter
     contexts: Tasks
     adapted: StackedGibbs
-    method: AdaptationLike
+    method: SolverLike
     weighted: bool | None
     seed: int | None
 

@@ -6,10 +6,12 @@ No other code knows what older files looked like.
 import json
 import re
 from collections.abc import Callable
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
 
+from ..model.capabilities import Capabilities
 from .archive import VERSION, under, within
 from .training import quantiles_of
 
@@ -21,6 +23,9 @@ def upgrade(manifest: Manifest, arrays: Arrays) -> tuple[Manifest, Arrays]:
     """The manifest and the arrays that this release would have written for the same prior."""
     if manifest["version"] == VERSION:
         return manifest, arrays
+    manifest = json.loads(
+        json.dumps(manifest).replace('"type": "Adaptation.', '"type": "TaskSolver.')
+    )
     records = under("records", arrays)
     if "members" in manifest:
         entries = manifest["members"]
@@ -129,9 +134,30 @@ def _fill_schema(manifest: Manifest, arrays: Arrays) -> None:
         schema[role] = [flags | column for column in schema[role]]
 
 
+def _type_facts(manifest: Manifest, arrays: Arrays) -> None:
+    """One bag held the statistics, the capabilities and a mark of the softmax's solver."""
+    facts = manifest.pop("facts")["dict"]
+    has_bound, is_ready = facts.pop("softmax_bound", False), manifest["model"] is not None
+    is_softmax = is_ready and "Likelihood.Categorical" in json.dumps(manifest["model"])
+    if is_softmax and not has_bound and manifest["model"]["type"] in ("Model.GP", "Model.Linear"):
+        sampling = {"type": "TaskSolver.ImportanceSampling", "fields": {}}
+        manifest["chosen_adaptation"] = manifest["chosen_adaptation"] or sampling
+
+    def renamed(name: str) -> str:
+        name = re.sub(r"^state\.", "network_state/", re.sub("^pooled/", "pooled_levels/", name))
+        return re.sub(r"^(bmaml|fpacoh|mlap)\.", "", name)
+
+    flags = {each.name for each in fields(Capabilities)}
+    manifest["capabilities"] = {"dict": {k: v for k, v in facts.items() if k in flags}}
+    manifest["statistics"] = {"dict": {renamed(k): v for k, v in facts.items() if k not in flags}}
+    for name in under("facts", arrays):
+        arrays[f"statistics/{renamed(name)}"] = arrays.pop(f"facts/{name}")
+
+
 # Each changes one model's manifest and arrays of format 1 or 2 in place.
 _STEPS: list[Callable[[Manifest, Arrays], None]] = [
     _type_records,
     _fill_settings,
     _fill_schema,
+    _type_facts,
 ]

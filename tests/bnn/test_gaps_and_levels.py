@@ -58,7 +58,7 @@ def test_the_evidence_equals_brute_force(case):
     model, phi, batch = bound(BNN(SMALL, CASES[case][0]), tasks_of(case))
     batch, power = batch.take(slice(3)), torch.full((3,), 0.7, dtype=torch.float64)
     with isolated(0), torch.no_grad():
-        found = model.default_evidence().estimate(model, phi, batch, power).log_evidence
+        found = model.default_solver().estimate(model, phi, batch, power).log_evidence
         z = model.hypotheses.draw(phi, batch, DRAWS)
         log_weights = 0.7 * model.hypotheses.score(phi, z, batch)[1]
     error = (log_weights.softmax(-1).square().sum(-1) - 1 / DRAWS).sqrt()

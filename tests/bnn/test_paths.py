@@ -106,7 +106,7 @@ def brute_force(model, phi, batch, power, count=100_000):
 def test_the_evidence_equals_brute_force_or_lies_just_below(likelihood, kind, slack):
     model, phi, batch = bound(BNN(SMALL, likelihood), make_tasks(kind, sizes=(1, 2, 3, 3)))
     power = torch.full((4,), 0.7, dtype=torch.float64)
-    found = model.default_evidence().estimate(model, phi, batch, power).log_evidence
+    found = model.default_solver().estimate(model, phi, batch, power).log_evidence
     truth, error = brute_force(model, phi, batch, 0.7)
     assert error.max() < 0.05
     assert ((truth - slack - 4 * error < found) & (found < truth + 4 * error)).all()
@@ -119,7 +119,7 @@ def test_padding_and_neighbours_change_nothing(kind):
 
     def evidence(batch):
         power = torch.ones_like(batch.sizes)
-        return model.default_evidence().estimate(model, phi, batch, power).log_evidence
+        return model.default_solver().estimate(model, phi, batch, power).log_evidence
 
     together = evidence(batch)
     apart = torch.cat([evidence(model.data.batch(tasks, [i])) for i in range(3)])

@@ -106,7 +106,7 @@ def test_the_pyro_code_draws_what_the_closed_form_expects():
 
 def test_drawn_paths_jump_where_the_values_do():
     posterior, _ = unfitted(Jumps(), steps(200))
-    stays = len(posterior.model.data.facts["centres"])
+    stays = len(posterior.model.data.statistics.centres)
     drawn = posterior.adapt([0.0, 1.0, 2.0], [0.3, 0.3, -1.0]).sample(200, seed=0)
     assert (np.asarray(drawn["move1"]) == stays).mean() > 0.95
     assert (np.asarray(drawn["move2"]) < stays).all()

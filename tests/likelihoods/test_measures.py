@@ -62,7 +62,7 @@ def test_the_evidence_lies_at_or_just_below_that_of_the_pyro_model(family, case)
     batch, plain = model.data.batch(tasks), Hypotheses(model)
     with isolated(0), torch.no_grad():
         log_weights = 0.7 * plain.score(phi, model.hypotheses.draw(phi, batch, DRAWS), batch)[1]
-        evidence = pacoh.LastLayer(200) if family == "BNN" else model.default_evidence()
+        evidence = pacoh.LastLayer(200) if family == "BNN" else model.default_solver()
         found = evidence.estimate(model, phi, batch, torch.full_like(batch.sizes, 0.7))
     error = (
         log_weights.softmax(-1).square().sum(-1) - 1 / DRAWS + 1 / found.sample_size / 50

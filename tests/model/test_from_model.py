@@ -80,7 +80,7 @@ def test_the_default_fit_of_eight_schools_against_quadrature():
 
 def test_a_bound_model_can_be_sent_to_a_worker():
     model = from_model(eight_schools, "schools").bind(schools_data())
-    assert pickle.loads(pickle.dumps(model)).data.facts == model.data.facts
+    assert pickle.loads(pickle.dumps(model)).data.capabilities == model.data.capabilities
 
 
 def groups(mean=lambda theta, task, x: theta[task], before=lambda x, y: 0.0, size=None, rows=None):

@@ -102,7 +102,7 @@ def test_a_further_site_is_integrated_out(family, tmp_path):
 
     options = READY[family] | {"likelihood": likelihoods.Gaussian(0.3), "task_scale": False}
     mine, usual = unmoved(WithOffset(**options)), unmoved(family(**options))
-    assert mine.model.default_evidence() == pacoh.Exact()
+    assert mine.model.default_solver() == pacoh.Exact()
     added = (mine.adapt().predict(QUERY).stddev ** 2) - usual.adapt().predict(QUERY).stddev ** 2
     np.testing.assert_allclose(added, 4 * TASKS.y.var(correction=0), rtol=1e-4)
     assert mine.adapt(*CONTEXT).sample(50, seed=0)["offset"].shape == (50,)
@@ -238,7 +238,7 @@ def test_what_is_not_linear_is_sampled(mean):
         tasks, x=tasks.x.index_put((torch.tensor(45), torch.tensor(0)), tasks.x.new_tensor(10.0))
     )
     model = pacoh.MetaModel(hyper_prior, weights, lambda w, x, y=None: observe(mean(w, x), x, y))
-    assert isinstance(model.bind(tasks).default_evidence(), pacoh.ImportanceSampling)
+    assert isinstance(model.bind(tasks).default_solver(), pacoh.ImportanceSampling)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """PACOH-NN: a learned diagonal Gaussian prior over the weights of a neural network."""
 
-from ...model.gaussian.last_layer import HeadMode, LastLayer
 from .architectures import MLP, ConvNet
 from .model import BNN
 
-__all__ = ["BNN", "MLP", "ConvNet", "HeadMode", "LastLayer"]
+__all__ = ["BNN", "MLP", "ConvNet"]

@@ -17,13 +17,14 @@ from ...inference.map import MAP
 from ...inference.svgd import SVGD
 from ...inference.vi import VI
 from ...likelihoods import Categorical, Gaussian, Hypothesis, Likelihood
-from ...model.adaptation import Adaptation, Optimised
 from ...model.base import Defaults
 from ...model.data import DataSpec
-from ...model.evidence import Evidence, PriorSampling
 from ...model.gaussian.last_layer import HeadMode, LastLayer
 from ...model.gaussian.primitives import linear, noise_level
 from ...model.gaussian.program import GaussianProgram
+from ...model.sampling import PriorSampling
+from ...model.solver import Optimised, TaskSolver
+from ...model.statistics import Statistics
 from ...parts import Sizes, around, check_part, leaves
 from ...runtime.isolation import isolated, validation
 from ...runtime.tracing import Sites
@@ -47,7 +48,6 @@ _LARGE_NETWORK = 50_000
 _POINTS_A_STEP, _IMAGES_A_STEP = 160, 60
 _MODE_POWERS = tuple(2.0**exponent for exponent in range(10))
 _NUMBERS_AT_ONCE = 200_000  # of the inputs in one pass of a prediction, which bounds its memory
-_STATE = "state."
 
 
 @dataclass(frozen=True, repr=False)
@@ -157,12 +157,11 @@ class BNN(LatentFunction):
     @cached_property
     def net(self) -> Network:
         """The network as a function of the shared weights and a task's own."""
-        facts, shape = self.data.facts, self._input_shape
+        statistics, shape = self.data.statistics, self._input_shape
         with isolated(0):
-            module, scales = self._build(Trend.from_facts(facts))
-            state = {k.removeprefix(_STATE): v for k, v in facts.items() if k.startswith(_STATE)}
+            module, scales = self._build(Trend.among(statistics))
             try:
-                module.to(**self.data.like).load_state_dict(state)
+                module.to(**self.data.like).load_state_dict(statistics.network_state)
             except RuntimeError as error:
                 raise ModelError(f"Pass the network that was fitted. {error}") from None
             example = torch.rand(3, *shape, **self.data.like)
@@ -237,7 +236,7 @@ class BNN(LatentFunction):
         within = torch.ones_like(between)
         if self.response.noise_size:
             noise = self.response.squeezed(self.response.noise_prior(phi)[0].exp())
-            within = within * (noise.square() + self.data.facts["stderr"] ** 2)
+            within = within * (noise.square() + self.data.statistics.stderr**2)
         return Typical(torch.zeros_like(between).t(), between.t(), within.t())
 
     def named_weights(self, weights: Any) -> dict[str, Any]:
@@ -257,16 +256,16 @@ class BNN(LatentFunction):
     def runs_as_written(self, phi: Sites, batch: Batch) -> bool:
         return ReadyModel.runs_as_written(self, phi, batch) and super().runs_as_written(phi, batch)
 
-    def default_adaptation(self) -> Adaptation:
-        evidence = self.default_evidence()
+    def default_adaptation(self) -> TaskSolver:
+        evidence = self.default_solver()
         if not evidence.serves_to_predict:
             return Optimised(SVGD(particles=5, per_coordinate=False))
         return evidence
 
-    def bolder_adaptations(self, tasks: Tasks) -> list[Adaptation]:
+    def adaptation_candidates(self, tasks: Tasks) -> list[TaskSolver]:
         # Such classes are clusters of features, which the prior over the head does not know.
         is_few_shot = tasks.schema.image_shape or "classes" in tasks.task_extras
-        if not (is_few_shot and tasks.schema.classes) or self.default_evidence() != LastLayer():
+        if not (is_few_shot and tasks.schema.classes) or self.default_solver() != LastLayer():
             return []
         if self.gaussian and self.gaussian.structure.has_outer:
             return []
@@ -310,7 +309,7 @@ class BNN(LatentFunction):
 
     def attach(self, data: DataSpec) -> Self:
         model = super().attach(data)
-        if data.facts:  # now, since a first use under vmap could not draw random numbers
+        if data.statistics.intercept is not None:  # now, as under vmap nothing could be drawn
             _ = model._spread, model.response.sites
         return model
 
@@ -320,10 +319,9 @@ class BNN(LatentFunction):
             raise ModelError("BNN cannot append covariates to images. Add them as channels.")
         if not self._input_shape[0]:
             raise ModelError("BNN needs an input or a covariate that is not pooled. Use Linear.")
-        facts = first_look(self.response, tasks) | survey_tasks(tasks, self.data, self.observation)
-        # Saved with the prior, since frozen layers and a batch norm's statistics are not in φ.
-        state = self._build(Trend.from_facts(facts))[0].to(**self.data.like).state_dict()
-        return facts | {_STATE + name: value for name, value in state.items()}
+        found = first_look(self.response, tasks) | survey_tasks(tasks, self.data, self.observation)
+        network, _ = self._build(Trend.among(Statistics(**found)))
+        return found | {"network_state": network.to(**self.data.like).state_dict()}
 
     @property
     def _input_shape(self) -> tuple[int, ...]:
@@ -375,5 +373,5 @@ class EssayBNN(BNN):
             span=(1.0, 1.0),
         )
 
-    def default_evidence(self) -> Evidence:
+    def default_solver(self) -> TaskSolver:
         return PriorSampling(samples=5)

@@ -56,11 +56,11 @@ class Response:
         noise = learned.pop("noise", None)
         sites = {f"likelihood.{name}": fn.expand((self.outputs,)) for name, fn in learned.items()}
         if isinstance(noise, dist.LogNormal):
-            centre = noise.loc + self.data.facts["residual"].log()
+            centre = noise.loc + self.data.statistics.residual.log()
             sites["noise.loc"] = dist.Normal(centre, noise.scale)
             spread = torch.full_like(centre, math.log(_SPREAD))
             sites["noise.log_scale"] = dist.Normal(spread, _SPREAD_SD)
-            if self.varying_noise and (size := len(self.data.facts["whitening"])):
+            if self.varying_noise and (size := len(self.data.statistics.whitening)):
                 scale = torch.tensor([size**-0.5] * size + [1.0]).to(centre) * _SLOPE_SD
                 sites["noise.slopes"] = dist.Normal(centre.new_zeros(self.outputs, 1), scale)
         return {name: fn.to_event() for name, fn in sites.items()}
@@ -76,7 +76,7 @@ class Response:
         """The logarithm of the noise's factor at x, (..., m, C), if it has one."""
         if "noise.slopes" not in phi:
             return None
-        distance = (x @ self.data.facts["whitening"]).square().mean(-1, keepdim=True)
+        distance = (x @ self.data.statistics.whitening).square().mean(-1, keepdim=True)
         return torch.cat([x.tanh(), ((1 + distance) / 2).log()], -1) @ phi["noise.slopes"].T
 
     def constants(self, phi: Sites) -> Sites:

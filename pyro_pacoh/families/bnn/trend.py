@@ -1,14 +1,14 @@
 """A rough first look at all tasks together, which tells a network where to start."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ...likelihoods import Log
+from ...model.statistics import Statistics
 from ...tasks import Batch, Tasks
 from ...tasks.splitting import spaced
 from .response import Response
@@ -26,9 +26,9 @@ class Trend(NamedTuple):
     residual: Tensor  # (C,), the size of what the line leaves unexplained
 
     @classmethod
-    def from_facts(cls, facts: Mapping[str, Any]) -> "Trend":
+    def among(cls, statistics: Statistics) -> "Trend":
         """The trend that `first_look` found."""
-        return cls(*(facts[name].cpu() for name in cls._fields))
+        return cls(*(getattr(statistics, name).cpu() for name in cls._fields))
 
     @classmethod
     def flat(cls, intercept: Tensor) -> "Trend":

@@ -16,7 +16,7 @@ from ...model.gaussian.functions import Addition
 from ...parts import Sizes, Tree
 from ...runtime.tracing import Sites
 from ...tasks import Batch, Schema
-from .survey import Levels, Typical, approximate_evidence, from_facts, is_known
+from .survey import Levels, Typical, approximate_evidence, is_known, saved_levels
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,9 +36,9 @@ class Pooling:
 
     @classmethod
     def of(cls, data: DataSpec) -> Self:
-        """`data.facts` must hold what `survey_tasks` returned."""
-        others = (data.facts.get(name, ()) for name in ("of_whole_tasks", "concentration"))
-        return cls(data.schema, from_facts(data), *others)
+        """The data's statistics must hold what `survey_tasks` returned."""
+        found = data.statistics
+        return cls(data.schema, saved_levels(found), found.of_whole_tasks, found.concentration)
 
     @staticmethod
     def declare(schema: Schema, sizes: Sizes) -> Tree:

@@ -13,6 +13,7 @@ from scipy import sparse
 from torch import Tensor
 
 from ...model.data import DataSpec
+from ...model.statistics import Statistics
 
 # Levels that never span tasks are integrated out exactly, at a cost cubic in those of one task.
 _MOST_WITHIN_A_TASK = 32
@@ -107,7 +108,7 @@ def survey(
     latent_shape: tuple[int, ...],
     linear: bool,
 ) -> dict[str, Any]:
-    """The facts that `Pooling` needs, from N training rows in the model's units.
+    """The `Statistics` that `Pooling` needs, from N training rows in the model's units.
 
     Args:
         covariates, task, levels: those of each row.
@@ -121,14 +122,14 @@ def survey(
     cells = {i: tasks.T @ each for i, each in members.items()}
     order = [i for i, each in cells.items() if _needs_sites(each)]
     order.sort(key=lambda i: np.count_nonzero(members[i].sum(0)))
-    facts: dict[str, Any] = {
-        "of_whole_tasks": [bool((each > 0).sum(1).max() <= 1) for each in cells.values()],
-        "concentration": [
+    found: dict[str, Any] = {
+        "of_whole_tasks": tuple(bool((each > 0).sum(1).max() <= 1) for each in cells.values()),
+        "concentration": tuple(
             float((each.power(2).sum(1) / tasks.sum(0)).sum() / len(x)) for each in cells.values()
-        ],
+        ),
     }
     if not order:
-        return facts
+        return found
     table = torch.cat([torch.ones(len(x), 1), x, covariates], 1).numpy()
     weights, (fixed, _, *effects) = _pilot(table, [tasks, *(members[i] for i in order)], working)
     task_weights = tasks.T @ weights
@@ -155,27 +156,23 @@ def survey(
     pilot = approximate_evidence(
         columns, dict.fromkeys(order, one), dict.fromkeys(order, Typical(one, one, one))
     )
-    facts["pooled"] = [[i, columns[i].parent] for i in order]
+    saved: dict[str, Tensor] = {}
     inherited: dict[int, Tensor] = {}
     for i, column in columns.items():
         above = inherited[column.parent][..., column.parents] if column.parent >= 0 else 0
         inherited[i] = above + column.average
         average = inherited[i] + column.average / pilot[i].precision + fitted[i]
         parts = column._replace(average=average)._asdict()
-        facts |= {f"pooled/{i}/{name}": parts[name].contiguous() for name in Levels._fields[:-1]}
-    return facts
+        saved |= {f"{i}/{name}": parts[name].contiguous() for name in Levels._fields[:-1]}
+    return found | {"pooled": tuple((i, columns[i].parent) for i in order), "pooled_levels": saved}
 
 
-def from_facts(data: DataSpec) -> dict[int, Levels]:
-    """The inverse of `survey`, in the model's number format."""
-
-    def part(position: int, name: str) -> Tensor:
-        fact = data.facts[f"pooled/{position}/{name}"]
-        return fact.to(data.device, data.dtype if fact.is_floating_point() else None)
-
+def saved_levels(statistics: Statistics) -> dict[int, Levels]:
+    """The inverse of `survey`."""
+    saved = statistics.pooled_levels
     return {
-        i: Levels._make([*(part(i, name) for name in Levels._fields[:-1]), parent])
-        for i, parent in data.facts.get("pooled", ())
+        i: Levels._make([*(saved[f"{i}/{name}"] for name in Levels._fields[:-1]), parent])
+        for i, parent in statistics.pooled
     }
 
 

@@ -1,4 +1,4 @@
-"""From training tasks and a likelihood to the facts that `Pooling` needs."""
+"""From training tasks and a likelihood to the statistics that `Pooling` needs."""
 
 from functools import partial
 from typing import Any
@@ -24,7 +24,7 @@ _LEAST_CURVATURE = 1e-3
 def survey_tasks(
     tasks: Tasks, data: DataSpec, likelihood: Likelihood, linear: bool = False
 ) -> dict[str, Any]:
-    """What a model's `inspect` must add to its facts; nothing if no column is pooled.
+    """What a model must add to its `Statistics`; nothing if no column is pooled.
 
     Args:
         linear: whether the model's mean at a level's mean row is about its mean over the rows.

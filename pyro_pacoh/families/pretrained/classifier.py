@@ -16,9 +16,9 @@ from ...errors import InputError, ModelError
 from ...inference.map import MAP
 from ...inference.svgd import SVGD
 from ...inference.vi import VI
-from ...model.adaptation import Adaptation, Optimised
 from ...model.base import Defaults
 from ...model.objectives import Objective, objective_named
+from ...model.solver import Optimised, TaskSolver
 from ...runtime.tracing import Sites
 from ...settings import check_count, check_positive
 from ...tasks import Scaling, Tasks
@@ -150,7 +150,7 @@ class EncodedClassifier(ReadyModel):
         methods = MAP(), SVGD(particles=4, per_coordinate=False), VI(2, initial_scale=0.01)
         return Defaults(methods, 300, 0.05, 1 if self.layer_size else 8, priors=4)
 
-    def default_adaptation(self) -> Adaptation:
+    def default_adaptation(self) -> TaskSolver:
         return Optimised(SVGD(particles=4, per_coordinate=False), steps=100)
 
     def readable(self, phi: Sites) -> Sites:

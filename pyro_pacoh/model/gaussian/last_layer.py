@@ -15,9 +15,8 @@ from ...runtime.batching import over_rows
 from ...runtime.tracing import Sites
 from ...settings import check_count, check_positive
 from ...tasks import Batch
-from ..adaptation import Adaptation, TaskModel
-from ..evidence import Estimate, Evidence
 from ..predictive import Adapted, Sampled
+from ..solver import Estimate, TaskModel, TaskSolver
 from . import exact
 from .conditioned import draw_standardised, with_linear_entries
 from .declared import Declared
@@ -33,7 +32,7 @@ _COLD = 1e3
 
 
 @dataclass(frozen=True)
-class LastLayer(Evidence):
+class LastLayer(TaskSolver):
     """Integrates a `BNN`'s last layer out, and draws only the rest of a hypothesis from the prior.
 
     Under Gaussian noise the layer and the noise are integrated exactly. Under another likelihood
@@ -129,7 +128,7 @@ class _FindsItsMode(Protocol):
 
 
 @dataclass(frozen=True)
-class HeadMode(Adaptation):
+class HeadMode(TaskSolver):
     """The most probable last layer, for few-shot classification.
 
     A Gaussian prior over a linear layer does not know that each class is one cluster of features,

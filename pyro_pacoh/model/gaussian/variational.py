@@ -11,9 +11,8 @@ from ...runtime.batching import outside_vmap
 from ...runtime.tracing import Sites
 from ...settings import check_count
 from ...tasks import Batch
-from ..adaptation import TaskModel
-from ..evidence import Estimate, Evidence
 from ..predictive import Adapted
+from ..solver import Estimate, TaskModel, TaskSolver
 from .conditioned import Conditioned, Observed
 from .functions import Functions, Remainder
 from .natural_gradient import ROUNDS_TO_PREDICT, Factors, ascend
@@ -26,7 +25,7 @@ _LEAST_PRECISION = 1e-6
 
 
 @dataclass(frozen=True)
-class Variational(Evidence):
+class Variational(TaskSolver):
     """The bound ln Z ≥ t E_q ln p(y | f) − KL(q ‖ P_φ), for a Gaussian q over a task's function.
 
     q is the prior conditioned on one Gaussian pseudo-observation per target. Natural-gradient steps

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -64,7 +63,7 @@ class Code(ABC):
         return torch.get_default_dtype()
 
     def divide(self, data: DataSpec, task: Batch) -> DataSpec:
-        """The data, with the facts that say which sites belong to which level."""
+        """The data, with the capabilities that say which sites belong to which level."""
         return data
 
     def check_division(self, phi: Sites, tasks: Tasks) -> None:  # noqa: B027
@@ -162,8 +161,3 @@ def rows_of(task: Batch, rows: Any) -> Batch:
     """Some rows of a task that has no task axis."""
     taken = tree_map(lambda part: part[rows], task._replace(covariates=task.mask))
     return taken._replace(covariates=task.covariates)
-
-
-def with_facts(data: DataSpec, **facts: Any) -> DataSpec:
-    """`data`, knowing more."""
-    return replace(data, facts={**data.facts, **facts})

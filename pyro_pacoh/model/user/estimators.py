@@ -9,9 +9,7 @@ import torch
 from ...inference.target import frame_of
 from ...runtime.tracing import Sites
 from ...tasks import Tasks
-from ..adaptation import TaskModel
 from ..defaults import is_small
-from ..evidence import ImportanceSampling, PriorSampling
 from ..gaussian.declared import Declared
 from ..gaussian.probed import Probed
 from ..gaussian.verification import (
@@ -23,6 +21,8 @@ from ..gaussian.verification import (
     varied_batches,
 )
 from ..proposal import MOST_FOR_EIGEN
+from ..sampling import ImportanceSampling, PriorSampling
+from ..solver import TaskModel
 from .hypotheses import UserHypotheses
 from .survey import task_at
 

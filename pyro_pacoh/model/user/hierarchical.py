@@ -21,7 +21,7 @@ from ...runtime.tracing import Message, Run, RunTypical, Site, Sites, is_determi
 from ...tasks import Batch, Tasks
 from ..checks import blaming
 from ..data import DataSpec
-from .code import Code, with_facts
+from .code import Code
 from .latents import Given
 from .parameters import Parameters
 from .signatures import OPTIONS, UserFunction
@@ -101,7 +101,7 @@ class Hierarchical(Code):
                 f"The model has no latent site outside the plate {self.plate!r}, so its tasks have "
                 "nothing to learn from one another. Draw what they share before the plate."
             )
-        return with_facts(data, shared_sites=tuple(shared), task_axes=axes)
+        return data.with_capabilities(shared_sites=tuple(shared), task_axes=axes)
 
     def _check_plate(self, one: "_Survey", two: "_Survey") -> None:
         if self.plate not in one.plates:

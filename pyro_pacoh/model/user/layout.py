@@ -31,10 +31,10 @@ def what_it_predicts(trial: Trial) -> dict[str, Any]:
         if isinstance(returned, Tensor) and returned.shape == task.y.shape:
             return {"predicts": "point"}
         return {"cannot_predict": "Let likelihood return its prediction, shaped like y."}
-    facts = _layout(trial, sites) if sites else {}
-    if not facts.get("cannot_predict") and (reason := _cannot_draw(trial, "predicts" in facts)):
+    found = _layout(trial, sites) if sites else {}
+    if not found.get("cannot_predict") and (reason := _cannot_draw(trial, "predicts" in found)):
         return {"cannot_predict": reason}
-    return facts
+    return found
 
 
 def _layout(trial: Trial, sites: dict[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from ...runtime.tracing import RunTypical, Site
 from ...tasks import Batch, Tasks
 from ..checks import blaming
 from ..data import DataSpec
-from .code import Code, rows_of, with_facts
+from .code import Code, rows_of
 from .parameters import Parameters
 
 _MOST_COMBINATIONS = 256
@@ -97,8 +97,7 @@ def survey(code: Code, data: DataSpec, tasks: Tasks) -> DataSpec:
         for each, sites in zip(traces, observed, strict=True)
     )
     latent = [site for name, site in whole.latent.items() if name not in summed]
-    return with_facts(
-        data,
+    return data.with_capabilities(
         evidence="importance",
         can_pad=False,
         likelihood_has_latents=bool(whole.likelihood.latent.keys() - summed.keys()),
@@ -203,12 +202,14 @@ def _with_example(code: Code, data: DataSpec, tasks: Tasks, task: Batch) -> Data
     """If one row of ones will not do for code that runs without data, the inputs' range does."""
     x = tasks.x if not data.schema.image_shape else task.x
     extremes = torch.stack([x.amin(0), *[x.amax(0)] * max(1, len(task.x) - 1)])[-len(task.x) :]
-    candidates = (data, with_facts(data, example_x=extremes.to(**data.like)))
+    candidates = (data, data.with_statistics(example_x=extremes))
     plain, ranged = (_trace_if_possible(code.bound(d), d.example.take(0)) for d in candidates)
     if ranged is None or (plain is not None and plain.shared == ranged.shared):
         return data
     runs_without_data = ranged.likelihood.latent or ranged.likelihood_has_parameters
-    is_needed = runs_without_data or code.bound(data).prior_reads_rows or data.facts
+    is_needed = (
+        runs_without_data or code.bound(data).prior_reads_rows or data.capabilities.shared_sites
+    )
     return candidates[1] if is_needed else data
 
 

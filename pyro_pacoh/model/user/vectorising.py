@@ -25,7 +25,7 @@ _FIXED_MAPS = (
 )
 
 
-def how_it_batches(trial: Trial, with_facts: Callable[..., UserHypotheses]) -> dict[str, Any]:
+def how_it_batches(trial: Trial, with_flags: Callable[..., UserHypotheses]) -> dict[str, Any]:
     """Try the generic path as a fit will run it: two priors, two tasks, two hypotheses."""
     batch = tree_map(lambda part: torch.stack([part, part]), trial.task)
 
@@ -35,8 +35,8 @@ def how_it_batches(trial: Trial, with_facts: Callable[..., UserHypotheses]) -> d
             trial.hyper_z.expand(2, -1),
         )
 
-    def failure(**facts: bool) -> Exception | None:
-        hypotheses = with_facts(**facts)
+    def failure(**flags: bool) -> Exception | None:
+        hypotheses = with_flags(**flags)
 
         def score(phi: Sites) -> Any:
             centre, _ = hypotheses.typical_by_choice(phi, batch)
@@ -48,21 +48,21 @@ def how_it_batches(trial: Trial, with_facts: Callable[..., UserHypotheses]) -> d
             return error
         return None
 
-    facts, cause = _quickest(failure)
+    flags, cause = _quickest(failure)
     if cause is not None:
-        _warn_of_loop(cause, facts.get("can_vectorize", True))
+        _warn_of_loop(cause, flags.get("can_vectorize", True))
     latent = trial.prior.latent.values()
     reparameterises = all(distributions.has_batched_rsample(site.fn) for site in latent)
-    if reparameterises and facts.get("can_vectorize", True):
-        hypotheses = with_facts(**facts)
+    if reparameterises and flags.get("can_vectorize", True):
+        hypotheses = with_flags(**flags)
         try:
             for_two_priors(hypotheses, lambda phi: hypotheses.draw(phi, batch, 2))
         except RuntimeError:  # Gamma and its kin cannot share their noise between priors
             reparameterises = False
     is_mixed = bool(trial.hypotheses.capabilities.summed_sites)
-    if not facts.get("can_vectorize_tasks", True):  # what it does with other data is unknown
-        facts |= {"can_pad": False, "can_pad_evidence": False}
-    return facts | {
+    if not flags.get("can_vectorize_tasks", True):  # what it does with other data is unknown
+        flags |= {"can_pad": False, "can_pad_evidence": False}
+    return flags | {
         "can_reparameterise": reparameterises,
         "has_flexible_prior": is_mixed or any(_is_flexible(site.fn) for site in latent),
     }
