@@ -1,0 +1,5 @@
+"""Until the last importers have moved."""
+
+from ..parts import Tree
+
+__all__ = ["Tree"]
