@@ -14,7 +14,15 @@ import torch
 
 from .errors import FormatError, InputError
 
-_PACKAGES_WITH_SETTINGS = ("auto", "baselines", "families", "inference", "model", "objectives")
+_PACKAGES_WITH_SETTINGS = (
+    "auto",
+    "baselines",
+    "families",
+    "inference",
+    "likelihoods",
+    "model",
+    "objectives",
+)
 _MOST_PLAIN = 64
 
 Code = TypeVar("Code")
@@ -37,7 +45,7 @@ class Settings:
                 raise TypeError(f"{cls} and {known} would be saved under one name.")
 
 
-_registered: dict[str, Any] = {}
+registry: dict[str, Any] = {}
 
 
 def register(code: Code, name: str | None = None) -> Code:
@@ -60,13 +68,13 @@ def register(code: Code, name: str | None = None) -> Code:
     name = name or getattr(code, "__name__", "")
     if not name.isidentifier():
         raise InputError(f'{code!r} needs a name. Write register(..., name="my_guide").')
-    _registered[name] = code
+    registry[name] = code
     return code
 
 
 def registered_classes(kind: type) -> list[Any]:
     """The registered subclasses of `kind`."""
-    return [c for c in _registered.values() if isinstance(c, type) and issubclass(c, kind)]
+    return [c for c in registry.values() if isinstance(c, type) and issubclass(c, kind)]
 
 
 class NotSavableError(Exception):
@@ -91,7 +99,7 @@ def encode(value: Any) -> Any:
         return {"dict": {key: encode(item) for key, item in value.items()}}
     if isinstance(value, partial) and not value.args:
         return {"partial": encode(value.func), "keywords": encode(value.keywords)}
-    for kind, table in (("registered", _registered), ("autoguide", _autoguides())):
+    for kind, table in (("registered", registry), ("autoguide", _autoguides())):
         if names := [name for name, each in table.items() if each is value]:
             return {kind: names[-1]}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -166,12 +174,12 @@ def decode(value: Any) -> Any:
 
 
 def _registered_code(name: str) -> Any:
-    if name not in _registered:
+    if name not in registry:
         raise FormatError(
             f"The file uses your own {name}, whose code it cannot hold. Before loading, import "
             f"the module that registers it, or call register({name})."
         )
-    return _registered[name]
+    return registry[name]
 
 
 def _saved_class(name: str) -> type[Settings]:

@@ -11,8 +11,7 @@ from ..errors import FitError, PacohError, PacohWarning, warn
 from ..fitting.chains import Options
 from ..model.base import Model
 from ..posterior.posterior import Posterior
-from ..runtime.jobs import finished
-from ..runtime.workers import is_worker
+from ..runtime.jobs import finished, is_worker
 from ..tasks import Tasks
 from ..tasks.names import listing
 from .members import Member, OutOfTimeError, Trainer
@@ -75,7 +74,7 @@ def _attempt(name: str, plan: Plan, trainer: Trainer, is_first: bool) -> _Attemp
                 members.append(member)
         except (Exception, KeyboardInterrupt) as caught:  # a user's model may raise anything
             if is_worker() and not isinstance(caught, OutOfTimeError | FitError):
-                raise  # the caller may have what is lacking here, such as a registered method
+                raise  # the caller may have what is lacking here, such as a module of the user's
             error = caught
     own = [str(each.message) for each in said if issubclass(each.category, PacohWarning)]
     return members, error, own[:1] if members and not error else []

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..errors import ModelError, warn
 from ..fitting.folds import fit_quietly, fold_of_each, options_of
 from ..model.objectives import PACOH
-from ..posterior.arviz.compat import pareto_smooth
+from ..posterior.arviz.compat import highest_k, pareto_smooth
 from ..posterior.fit import Fit
 from ..posterior.posterior import Posterior
 from ..runtime.isolation import child_seed, chosen_seed
@@ -22,7 +22,6 @@ from .density import density, draws_by_chain, log_jacobians, task_weights
 from .known_tasks import training_tasks
 
 FEWEST_DRAWS = 30
-HIGHEST_K = 0.7
 _FOLDS = 3
 
 
@@ -32,11 +31,13 @@ class LeaveOneOut:
 
     Attributes:
         per_task: by label, the expected log predictive density `elpd` in the data's units, and
-            `pareto_k`. An estimate whose k is above 0.7 cannot be trusted. For a mixture it is the
-            highest of the members that were reweighted, and missing if all were refitted.
+            `pareto_k`. For a mixture k is the highest of the members that were reweighted, and
+            missing if all were refitted.
+        highest_k: the k above which an estimate cannot be trusted: 0.7, or less with few draws.
     """
 
     per_task: pd.DataFrame
+    highest_k: float
 
     @property
     def elpd(self) -> float:
@@ -50,14 +51,14 @@ class LeaveOneOut:
 
     @property
     def unreliable(self) -> list[object]:
-        """The labels of the tasks whose k is above 0.7."""
-        return self.per_task.index[self.per_task["pareto_k"] > HIGHEST_K].tolist()
+        """The labels of the tasks whose k is above `highest_k`."""
+        return self.per_task.index[self.per_task["pareto_k"] > self.highest_k].tolist()
 
     def __repr__(self) -> str:
         error = "" if math.isnan(self.standard_error) else f" ± {self.standard_error:.2g}"
         return (
             f"Leave one out of {len(self.per_task):,} tasks: elpd {self.elpd:.5g}{error}; "
-            f"Pareto k is above {HIGHEST_K} for {len(self.unreliable):,} of them"
+            f"Pareto k is above {self.highest_k:.2g} for {len(self.unreliable):,} of them"
         )
 
 
@@ -70,11 +71,13 @@ def loo(posterior: Posterior, draws: int, seed: int | None) -> LeaveOneOut:
     """See `HyperPosterior.loo`."""
     check_count("draws", draws, least=FEWEST_DRAWS)
     tasks, terms, shapes = training_tasks(posterior), [], []
+    limit = highest_k(math.inf)
     for name, weight in posterior.used.items():
         fit = posterior.fits[name]
         z, log_guide = draws_by_chain(fit, -(-draws // len(fit.chains)), seed)
         if (obstacle := _obstacle(fit, tasks, log_guide.size)) is None:
             elpd, k = _reweighted(fit, tasks, z.flatten(0, 1), log_guide.ravel(), seed or 0)
+            limit = min(limit, highest_k(log_guide.size))
         elif posterior.stacking:
             elpd, k = _refitted(fit, tasks, chosen_seed(seed)), np.full(len(tasks), np.nan)
         else:
@@ -82,11 +85,11 @@ def loo(posterior: Posterior, draws: int, seed: int | None) -> LeaveOneOut:
         terms.append(math.log(weight) + elpd)
         shapes.append(k)
     columns = {"elpd": logsumexp(terms, 0), "pareto_k": np.fmax.reduce(shapes)}
-    result = LeaveOneOut(pd.DataFrame(columns, pd.Index(tasks.labels, name="task")))
+    result = LeaveOneOut(pd.DataFrame(columns, pd.Index(tasks.labels, name="task")), limit)
     if result.unreliable:
         warn(
-            f"Pareto k is above {HIGHEST_K} for {len(result.unreliable):,} of {len(tasks):,} tasks "
-            f"({listing(result.unreliable)}), so their estimates cannot be trusted. Use "
+            f"Pareto k is above {limit:.2g} for {len(result.unreliable):,} of {len(tasks):,} "
+            f"tasks ({listing(result.unreliable)}), so their estimates cannot be trusted. Use "
             "pacoh.cross_validate(model, tasks), which refits."
         )
     return result

@@ -6,24 +6,18 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from scipy.optimize.elementwise import find_root
 from scipy.special import ndtri
 
-# In standard deviations from the mean. Counts take every other one.
-_START = np.array([-2.8, -2.0, -1.4, -0.8, -0.4, 0.0, 0.4, 0.8, 1.4, 2.0, 2.8])
-_MOST_ROUNDS, _FEW_LEVELS, _BESIDE = 200, 3, 0.01
-_MOST_LEVELS, _MOST_ENTRIES = 32, 2**18  # in one search
-# The rows of the table that a guess uses, counted from the upper end of its bracket.
-_NEIGHBOURS = np.array([-1, 0, -2, 1, -3, 2])
-_REACH = len(_NEIGHBOURS) // 2
+_GRID = np.array([-2.8, -1.4, 0.0, 1.4, 2.8])  # in standard deviations from the mean
+_MOST_ROUNDS = 200
+_MOST_ENTRIES = 2**18  # levels × distributions, in one search
+_LARGEST_PROBIT = 40.0
 
 
 @dataclass(frozen=True, eq=False)
 class Quantiles:
-    """A root search on the probit scale, where a CDF is nearly straight.
-
-    The levels share one growing table of the CDF. Each adds about two values to it, and a round
-    asks for those of all levels in one call. A search ends at a value whose CDF is right, or so
-    nearly right that a straight line gives the rest.
+    """Brackets each quantile, and then finds it by SciPy's root search, or bisection for counts.
 
     Attributes:
         cdf: takes and gives arrays shaped like `centre`, with a further last axis.
@@ -42,7 +36,7 @@ class Quantiles:
 
     def __call__(self, levels: np.ndarray) -> np.ndarray:
         """The smallest y whose CDF reaches each of `levels`, along a last axis."""
-        size = min(_MOST_LEVELS, max(2, _MOST_ENTRIES // self.centre.size))
+        size = min(32, max(2, _MOST_ENTRIES // self.centre.size))
         with np.errstate(all="ignore"):
             parts = np.array_split(levels, math.ceil(len(levels) / size))
             found = np.concatenate([self._search(part[:, None]) for part in parts])
@@ -50,67 +44,82 @@ class Quantiles:
 
     def _search(self, levels: np.ndarray) -> np.ndarray:
         """From (levels, 1) to (levels, distributions)."""
-        found = np.full((len(levels), self.centre.size), np.nan)
+        ends, shares = self._bracket(levels)
+        found = np.where(np.isnan(shares).any(0), np.nan, ends[1])
+        if self.is_discrete:
+            return found
+        is_open = np.isfinite(found)
         for atom, below, at in self._jumps:
-            found = np.where((below < levels) & (levels <= at), atom, found)
-        table = self._table
-        tolerance = 0 if self.is_discrete else self.precision**0.6
-        is_open, rows = np.isnan(found) & self._is_known, np.arange(len(levels))
-        for attempt in range(_MOST_ROUNDS):
-            lower, upper, near, gaps = _neighbours(table, ndtri(levels[rows]))
-            least = 1 if self.is_discrete else self.precision * (abs(near[0]) + self._scale)
-            width, miss = upper - lower, abs(gaps[0])
-            guess, doubt = _interpolated(near, gaps)
-            is_sure = (miss < tolerance**0.5) & (doubt < tolerance * self._scale)
-            is_sure &= (lower <= guess) & (guess <= upper)
-            best = np.where(miss < tolerance, near[0], np.where(is_sure, guess, upper))
-            found[rows] = np.where(is_open, best, found[rows])
-            is_open &= ~(is_sure | (miss < tolerance) | (width <= least) & np.isfinite(width))
-            if not (asked := is_open.any(1)).any():
+            is_atom = (below < levels) & (levels <= at)
+            found, is_open = np.where(is_atom, atom, found), is_open & ~is_atom
+        if is_open.any():
+            found[is_open] = self._roots(levels, ends, shares, *is_open.nonzero())
+        return found
+
+    def _bracket(self, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Values below and above each quantile, and the CDF there; each (2, levels, distributions).
+
+        For counts they are neighbours. The levels share one growing table of the CDF.
+        """
+        table, has_failed = self._table, np.zeros(self.centre.size, bool)
+        for _ in range(_MOST_ROUNDS):
+            (lower, upper), shares = bracket = _tightest(*table, levels)
+            widest = np.maximum(1, self.precision * abs(upper)) if self.is_discrete else np.inf
+            is_open = np.isinf(lower) != np.isinf(upper)
+            is_open = (is_open | (upper - lower > widest)) & ~has_failed
+            if not is_open.any():
                 break
-            if attempt >= 6 and not attempt % 2:  # interpolation can stall at a kink or a jump
-                guess = np.full_like(guess, np.nan)
-            rows, is_open = rows[asked], is_open[asked]
-            trials = self._inside(guess[asked], lower[asked], upper[asked])
-            trials = np.where(is_open, trials, np.nan)
-            if self.is_discrete:
-                trials = _distinct(trials)
-            elif not attempt and len(rows) <= _FEW_LEVELS:  # the slope there saves a round
-                trials = np.concatenate([trials, trials + _BESIDE * self._scale])
-            is_idle = np.isnan(trials)
-            tried = self._shares(np.where(is_idle, self._middle, trials))
-            if (failed := (np.isnan(tried) & ~is_idle).any(0)).any():
-                found[rows] = np.where(is_open & failed, np.nan, found[rows])
-                is_open &= ~failed
-            table = np.concatenate([table, _entries(trials, np.where(is_idle, np.nan, tried))], 1)
+            end = np.where(np.isinf(lower), upper, lower)
+            reach = 4 * (abs(end - self._middle) + self._scale)
+            middle = ((lower + upper) / 2).clip(end - reach, end + reach)
+            middle = middle.round() if self.is_discrete else middle
+            trials = _distinct(np.where(is_open, middle, np.nan))
+            tried = self._shares(trials)
+            has_failed |= (np.isnan(tried) & ~np.isnan(trials)).any(0)
+            table = np.concatenate([table, [trials, tried]], 1)
         # Counts are found exactly, whatever the table holds, so the next search may start from it.
         if self.is_discrete and table.shape[1] <= _MOST_ROUNDS and table.size <= _MOST_ENTRIES:
             vars(self)["_table"] = table
-        return found
+        is_wide = self.is_discrete & (upper - lower > widest)
+        return bracket[0], np.where(is_wide, np.nan, shares)
 
-    def _inside(self, guess: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
-        """The guess if it is in the bracket, and else its middle, or a step out of an open one."""
-        if (
-            not self.is_discrete
-            and ((lower < guess) & (guess < upper) & (upper - lower < np.inf)).all()
-        ):
-            return guess
-        end = np.where(np.isfinite(lower), lower, upper)
-        reach = 2 * (abs(end - self._middle) + self._scale)
-        lower, upper = (
-            np.where(np.isfinite(lower), lower, end - 2 * reach),
-            np.where(np.isfinite(upper), upper, end + 2 * reach),
+    def _roots(
+        self,
+        levels: np.ndarray,
+        ends: np.ndarray,
+        shares: np.ndarray,
+        rows: np.ndarray,
+        columns: np.ndarray,
+    ) -> np.ndarray:
+        """The quantiles at these places, found on the probit scale, where a CDF is straighter."""
+        lower, upper = ends / self._scale
+
+        def gap(u: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+            at = rows, columns
+            if (u == lower[at]).all() or (u == upper[at]).all():
+                found = np.where(u == lower[at], shares[0][at], shares[1][at])
+            else:
+                asked, places = np.unique(rows, return_inverse=True)
+                ys = np.full((len(asked), self.centre.size), np.nan)
+                ys[places, columns] = u * self._scale[columns]
+                found = self._shares(ys)[places, columns]
+            return ndtri(found).clip(-_LARGEST_PROBIT, _LARGEST_PROBIT) - ndtri(levels[rows, 0])
+
+        close = self.precision**0.6
+        root = find_root(
+            gap,
+            (lower[rows, columns], upper[rows, columns]),
+            args=(rows, columns),
+            tolerances={"xatol": self.precision, "xrtol": 4 * self.precision, "fatol": close},
+            maxiter=_MOST_ROUNDS,
         )
-        trial = np.where((lower < guess) & (guess < upper), guess, (lower + upper) / 2)
-        return (
-            np.ceil(trial).clip(np.floor(lower) + 1, upper - 1).round()
-            if self.is_discrete
-            else trial
-        )
+        u = np.where(abs(root.f_x) <= close, root.x, np.maximum(*root.bracket))  # else at a jump
+        return np.where(np.isnan(root.f_bracket).any(0), np.nan, u) * self._scale[columns]
 
     def _shares(self, ys: np.ndarray) -> np.ndarray:
-        """The CDF at rows of values, (rows, distributions)."""
-        return self.cdf(ys.T.reshape(*self.centre.shape, -1)).reshape(-1, len(ys)).T.clip(0, 1)
+        """The CDF at rows of values, (rows, distributions). NaN asks for nothing."""
+        asked = np.where(np.isnan(ys), self._middle, ys).T.reshape(*self.centre.shape, -1)
+        return np.where(np.isnan(ys), np.nan, self.cdf(asked).reshape(-1, len(ys)).T.clip(0, 1))
 
     @cached_property
     def _middle(self) -> np.ndarray:
@@ -123,20 +132,12 @@ class Quantiles:
         return np.where((spread > 0) & (spread < np.inf), spread, 1.0).clip(least)
 
     @cached_property
-    def _start(self) -> tuple[np.ndarray, np.ndarray]:
-        ys = self._middle + (_START[1::2] if self.is_discrete else _START)[:, None] * self._scale
-        ys = ys.round() if self.is_discrete else ys
-        return ys, self._shares(ys)
-
-    @cached_property
-    def _is_known(self) -> np.ndarray:
-        return ~np.isnan(self._start[1][-1])
-
-    @cached_property
     def _table(self) -> np.ndarray:
-        """Values and their probits, (2, rows, distributions), with infinite rows for its ends."""
-        ends = np.full((2, _REACH, self.centre.size), np.inf)
-        return np.concatenate([-ends, _entries(*self._start), ends], 1)
+        """Values and the CDF at them, (2, rows, distributions)."""
+        ys = self._middle + _GRID[:, None] * self._scale
+        if self.is_discrete:  # most have nothing below 0
+            ys = np.vstack([ys.round(), np.full(ys.shape[1], -1.0)])
+        return np.stack([ys, self._shares(ys)])
 
     @cached_property
     def _jumps(self) -> list[np.ndarray]:
@@ -146,41 +147,20 @@ class Quantiles:
         return [np.concatenate([pair[1:], self._shares(pair)]) for pair in pairs]
 
 
+def _tightest(
+    ys: np.ndarray, shares: np.ndarray, levels: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The brackets that a table gives. An end that it lacks is infinite, and has NaN for a CDF."""
+    above = np.where(shares[:, None] >= levels, ys[:, None], np.inf)
+    upper = above.min(0)  # rounding can make a CDF fall a little; the first crossing counts
+    below = np.where((shares[:, None] < levels) & (ys[:, None] < upper), ys[:, None], -np.inf)
+    ends, rows = np.stack([below.max(0), upper]), np.stack([below.argmax(0), above.argmin(0)])
+    return ends, np.where(np.isinf(ends), np.nan, shares[rows, np.arange(ys.shape[1])])
+
+
 def _distinct(trials: np.ndarray) -> np.ndarray:
     """Each column's values once, in as few rows as will hold them; NaN fills the rest."""
     trials = np.sort(trials, 0)
     trials[1:][trials[1:] == trials[:-1]] = np.nan
     trials.sort(0)
     return trials[~np.isnan(trials).all(1)]
-
-
-def _entries(ys: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    """Rows for the table. What is unknown lies beyond its end."""
-    return np.where(np.isnan(shares), np.inf, [ys, ndtri(shares)])
-
-
-def _neighbours(table: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The bracket of each `wanted` probit; the values around it, nearest first; and their gaps.
-
-    The last two are (neighbours, levels, distributions), and infinite beyond the table's ends.
-    """
-    count = table.shape[-1]
-    columns = np.arange(count)
-    ys, probits = table.reshape(2, -1).take(table[0].argsort(0) * count + columns, 1)
-    # Rounding can make a CDF fall a little; the first crossing counts.
-    upper = (np.maximum.accumulate(probits)[:, None] < wanted).sum(0) * count + columns
-    steps = _NEIGHBOURS * count
-    order = abs(probits.take(upper + steps[:, None, None]) - wanted).argsort(0, kind="stable")
-    near = upper + steps.take(order)
-    return ys.take(upper - count), ys.take(upper), ys.take(near), probits.take(near) - wanted
-
-
-def _interpolated(ys: np.ndarray, gaps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where the polynomial y(gap) through the points has gap 0, and how far off a line may be."""
-    differences, leading = ys, np.empty_like(ys[1:])
-    for order in range(1, len(ys)):  # Newton's form, as far as there are points
-        differences = (differences[1:] - differences[:-1]) / (gaps[order:] - gaps[:-order])
-        leading[order - 1] = differences[0]
-    terms = leading * np.cumprod(-gaps[:-1], 0)
-    bends = np.where(np.isfinite(terms[1:]), terms[1:], 0)
-    return ys[0] + terms[0] + bends.sum(0), abs(terms[1]) + abs(bends[1:]).sum(0)

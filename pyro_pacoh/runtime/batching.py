@@ -6,8 +6,6 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch._C import _functorch as functorch
-from torch._functorch.pyfunctorch import VmapInterpreter, retrieve_current_functorch_interpreter
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_map
 
@@ -103,24 +101,30 @@ def outside_vmap(function: Callable[..., tuple[Tensor, ...]], *tensors: Tensor) 
     """
     token = _BATCHED.set(())
     try:
-        results = _lowered(function, [tensor.detach()[None] for tensor in tensors])
+        results = _OutsideVmap.apply(function, *(tensor.detach()[None] for tensor in tensors))
     finally:
         _BATCHED.reset(token)
     return [result[0] for result in results]
 
 
-def _lowered(function: Callable[..., tuple[Tensor, ...]], tensors: list[Tensor]) -> list[Tensor]:
-    """Leave one transform after another. An `autograd.Function` would, too, in a millisecond."""
-    if functorch.peek_interpreter_stack() is None:
+class _OutsideVmap(torch.autograd.Function):
+    """Its rule for `vmap` folds that level's rows into the leading axis."""
+
+    @staticmethod
+    def forward(function: Callable[..., tuple[Tensor, ...]], *tensors: Tensor) -> Any:
         with torch.enable_grad():
-            return [result.detach() for result in function(*tensors)]
-    transform = retrieve_current_functorch_interpreter()
-    level = transform.level()
-    if not isinstance(transform, VmapInterpreter):  # one that differentiates
-        with transform.lower():
-            return _lowered(function, [functorch._unwrap_for_grad(t, level) for t in tensors])
-    rows = transform.batch_size()
-    with transform.lower():
-        stacked = [functorch._remove_batch_dim(t, level, rows, 0).flatten(0, 1) for t in tensors]
-        results = [result.unflatten(0, (rows, -1)) for result in _lowered(function, stacked)]
-    return [functorch._add_batch_dim(result, 0, level) for result in results]
+            return tuple(result.detach() for result in function(*tensors))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.mark_non_differentiable(*output)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, function: Any, *tensors: Tensor) -> Any:
+        rows = info.batch_size
+        stacked = [
+            (tensor.expand(rows, *tensor.shape) if at is None else tensor.movedim(at, 0))
+            for tensor, at in zip(tensors, in_dims[1:], strict=True)
+        ]
+        results = _OutsideVmap.apply(function, *(tensor.flatten(0, 1) for tensor in stacked))
+        return tuple(result.unflatten(0, (rows, -1)) for result in results), (0,) * len(results)

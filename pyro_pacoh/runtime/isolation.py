@@ -1,9 +1,10 @@
 """Keeps the library's use of Pyro and torch apart from the caller's."""
 
+import multiprocessing
 import secrets
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 
 import numpy as np
 import pyro
@@ -14,21 +15,16 @@ from ..settings import check_count
 
 # Pyro's handler stack and torch's random stream belong to the process, not to a thread.
 _LOCK = threading.RLock()
-# Where `pyro.settings` keeps its four "validate_" switches. Going through it is ten times as slow.
-_SWITCHES = (
-    (pyro.distributions.util, "_VALIDATION_ENABLED"),
-    (pyro.infer.util, "_VALIDATION_ENABLED"),
-    (pyro.poutine.util, "_VALIDATION_ENABLED"),
-    (torch.distributions.Distribution, "_validate_args"),
-)
+_VALIDATION_SWITCHES = [name for name in pyro.settings.get() if name.startswith("validate_")]
 
 
 @contextmanager
 def isolated(seed: int | None = None) -> Iterator[None]:
-    """Run with a private param store, handler stack and random stream, and with autograd on.
+    """Run with a private param store, handler stack and random stream, and torch's usual modes.
 
     Without a seed the stream is a fresh one. The caller's own is left as it was either way.
     """
+    survive_fork()
     with (
         _LOCK,
         pyro.poutine.block(),
@@ -36,9 +32,34 @@ def isolated(seed: int | None = None) -> Iterator[None]:
         pyro.get_param_store().scope(),
         validation(False),
         seeded(chosen_seed(seed)),
-        torch.inference_mode(False),
-        torch.enable_grad(),
+        _usual_modes(),
     ):
+        yield
+
+
+def survive_fork() -> None:
+    """Use one thread in a forked process, where OpenMP would wait for its parent's threads."""
+    if multiprocessing.parent_process() and multiprocessing.get_start_method(True) == "fork":
+        torch.set_num_threads(1)
+
+
+@contextmanager
+def _usual_modes() -> Iterator[None]:
+    """Autograd on; and off, what a caller may have set for their own networks."""
+    with ExitStack() as modes:
+        modes.enter_context(torch.inference_mode(False))
+        modes.enter_context(torch.enable_grad())
+        for device in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(device):
+                modes.enter_context(torch.autocast(device, enabled=False))
+        if torch.is_anomaly_enabled():  # it would stop at each NaN that a mask discards
+            modes.enter_context(torch.autograd.set_detect_anomaly(False))
+        if not torch.empty(0).is_cpu:
+            modes.enter_context(torch.device("cpu"))
+        with suppress(RuntimeError):  # torch refuses to tell, if it was set backend by backend
+            if (precision := torch.get_float32_matmul_precision()) != "highest":
+                modes.callback(torch.set_float32_matmul_precision, precision)
+                torch.set_float32_matmul_precision("highest")
         yield
 
 
@@ -57,17 +78,9 @@ def seeded(seed: int | None) -> Iterator[None]:
             generator.set_state(state)
 
 
-@contextmanager
-def validation(enabled: bool) -> Iterator[None]:
+def validation(enabled: bool) -> AbstractContextManager[None]:
     """Switch the checks of Pyro and torch, whose branches on values `vmap` cannot take."""
-    before = [getattr(*switch) for switch in _SWITCHES]
-    try:
-        for owner, name in _SWITCHES:
-            setattr(owner, name, enabled)
-        yield
-    finally:
-        for (owner, name), value in zip(_SWITCHES, before, strict=True):
-            setattr(owner, name, value)
+    return pyro.settings.context(**dict.fromkeys(_VALIDATION_SWITCHES, enabled))
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import pytest
 from scipy.special import logsumexp
 
 import pyro_pacoh as pacoh
+from pyro_pacoh.posterior.arviz.compat import arviz
 from tests import conjugate
 from tests.diagnostics import support
 
@@ -60,3 +61,12 @@ def test_too_few_draws_or_no_density_point_to_cross_validation(by_svgd, tasks):
         by_svgd.loo()
     with pytest.raises(pacoh.ModelError, match=r"no density.*cross_validate"):
         support.fit(tasks, None, conjugate.model(), objective="reptile", steps=1).loo()
+
+
+@pytest.mark.filterwarnings("ignore::pyro_pacoh.PacohWarning", "ignore:Estimated shape")
+@pytest.mark.parametrize("draws", [50, 4000])
+def test_the_limit_for_k_is_arvizs(by_vi, draws):
+    theirs = arviz().loo(by_vi.to_arviz(draws=draws, latents=False), pointwise=True)
+    result = by_vi.loo(draws=draws)
+    assert result.highest_k == pytest.approx(theirs.good_k)
+    assert len(result.unreliable) == (result.per_task["pareto_k"] > theirs.good_k).sum()

@@ -69,7 +69,7 @@ class ModuleGuide(PyroModule):
 
 @pytest.fixture
 def registry(monkeypatch):
-    monkeypatch.setattr(settings, "_registered", {})
+    monkeypatch.setattr(settings, "registry", {})
 
 
 def assert_follows(draws, mean, covariance, tolerance):
@@ -188,7 +188,7 @@ def test_a_registered_kernel_and_method_are_saved_by_name(registry, tmp_path):
     np.testing.assert_array_equal(
         *(each.adapt(x, y).predict(x).mean for each in (loaded, posterior))
     )
-    settings._registered.clear()
+    settings.registry.clear()
     with pytest.raises(pacoh.FormatError, match=r"register\(Steady\)"):
         pacoh.load(path)
 

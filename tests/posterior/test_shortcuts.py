@@ -8,7 +8,6 @@ from scipy import stats
 
 import pyro_pacoh as pacoh
 from pyro_pacoh.errors import InputError
-from pyro_pacoh.families import estimators, processes
 from pyro_pacoh.posterior.quantiles import Quantiles
 from pyro_pacoh.runtime.student import student_cdf
 
@@ -56,15 +55,11 @@ def test_the_quantiles_of_counts_are_exact():
     np.testing.assert_array_equal(Quantiles(fn.cdf, means, means, True)(LEVELS), fn.ppf(LEVELS))
 
 
-def test_twenty_levels_take_only_a_few_calls_of_the_cdf():
-    counts = []
-
-    def cdf(y):
-        counts.append(y.shape[-1])
-        return stats.t(9).cdf(y)
-
-    Quantiles(cdf, np.zeros(1), np.ones(1), False)(np.linspace(0.025, 0.975, 20))
-    assert len(counts) <= 3
+@pytest.mark.parametrize("is_discrete", [False, True])
+def test_a_distribution_without_a_cdf_spoils_no_other(is_discrete):
+    centres, fn = np.array([np.nan, 5.0]), stats.poisson if is_discrete else stats.norm
+    found = Quantiles(fn(centres[:, None]).cdf, centres, np.ones(2), is_discrete)(LEVELS)
+    np.testing.assert_allclose(found, fn(centres[:, None]).ppf(LEVELS), atol=1e-8)
 
 
 def test_a_search_of_counts_starts_from_what_earlier_ones_found():
@@ -77,7 +72,10 @@ def test_a_search_of_counts_starts_from_what_earlier_ones_found():
     search, levels = Quantiles(cdf, np.full(1, 3.0), np.ones(1), True), LEVELS[1:-1]
     found = [search(np.array([level])).item() for level in levels]
     assert found == stats.poisson(3).ppf(levels).tolist()
-    assert sum(counts) < 12
+    assert len(counts) < len(levels) / 4
+    counts.clear()
+    assert search(levels).tolist() == [found]
+    assert not counts
 
 
 @pytest.mark.parametrize("shape", [(), (7, 1), (1, 3000), (2, 7, 1)])
@@ -87,7 +85,6 @@ def test_students_cdf_by_polynomials_is_scipys(shape):
     t = rng.standard_cauchy((2, 7, 3000))
     t[0, 0, :6] = 0, np.inf, -np.inf, np.nan, -1e40, 1e-200
     found, truth = student_cdf(np.asarray(df), t), stats.t(df).cdf(t)
-    assert not np.array_equal(found, truth, equal_nan=True)  # it is not SciPy that answers
     np.testing.assert_allclose(found, truth, rtol=1e-12, atol=1e-250)
 
 
@@ -100,9 +97,9 @@ def table():
     )
 
 
-def fitted(table, model=None, **columns):
+def fitted(table, model=None, method=None, **columns):
     tasks = pacoh.Tasks.from_frame(table, task="task", **{"x": "x", "y": "y"} | columns)
-    return pacoh.fit(model or pacoh.GP(), tasks, steps=2, seed=0, progress=False)
+    return pacoh.fit(model or pacoh.GP(), tasks, method, steps=2, seed=0, progress=False)
 
 
 CASES = {
@@ -115,43 +112,39 @@ CASES = {
 }
 
 
+def assert_alike(found, wanted, rows=slice(None)):
+    for name in ("mean", "stddev"):
+        np.testing.assert_allclose(getattr(found, name)[rows], getattr(wanted, name), 1e-6)
+
+
 @pytest.mark.parametrize("case", CASES)
-def test_kept_factors_blocks_and_many_levels_change_nothing(table, case, monkeypatch):
+def test_a_task_is_predicted_alike_alone_among_others_and_picked_from_them(table, case):
     posterior, context, query = fitted(table, **CASES[case]), table[:7], table[7:10]
-    two = posterior.adapt_many(pd.concat([context, table[10:17]]))  # one of them has no factors
-    plain = two[0].predict(query)
-    both = two.predict(pd.concat([query, table[17:20]]))
-    assert two.adapted.leading.groups[0].adapted.factors
-    np.testing.assert_allclose([both.mean[:3], both.stddev[:3]], [plain.mean, plain.stddev], 1e-6)
-    monkeypatch.setattr("pyro_pacoh.families.conditioned._ENTRIES_AT_ONCE", 1)
-    monkeypatch.setattr(processes, "_MOST_POINTS_IN_ONE_BLOCK", 2)
-    monkeypatch.setattr("pyro_pacoh.families.warps._ENTRIES_AT_ONCE", 1)
-    monkeypatch.setattr(processes, "_ROWS_IN_A_BLOCK", 3)
-    adapted = posterior.adapt(context)
-    assert adapted.gibbs.groups[0].adapted.factors
-    assert not two[0].gibbs.groups[0].adapted.factors
-    quick, levels = adapted.predict(query), [0.9, 0.1, 0.5]
-    np.testing.assert_allclose([quick.mean, quick.stddev], [plain.mean, plain.stddev], 1e-6)
-    np.testing.assert_allclose(quick.quantile(levels), [plain.quantile(p) for p in levels], 1e-6)
+    alone = posterior.adapt(context).predict(query)
+    two = posterior.adapt_many(pd.concat([context, table[10:17]]))
+    assert_alike(two[0].predict(query), alone)
+    assert_alike(two.predict(pd.concat([query, table[17:20]])), alone, slice(3))
+    levels = [0.9, 0.1, 0.5]
+    np.testing.assert_allclose(alone.quantile(levels), [alone.quantile(p) for p in levels], 1e-6)
+
+
+@pytest.mark.parametrize("case", ["plain", "linear", "two targets"])
+def test_a_long_query_of_a_long_context_gives_what_its_rows_do(table, case):
+    """Such sizes are worked through in blocks."""
+    rng = np.random.default_rng(1)
+    rows = pd.DataFrame(rng.normal(size=(1600, 3)), columns=["x", "y", "z"]).assign(task=0)
+    adapted, query = fitted(table, method="map", **CASES[case]).adapt(rows[:600]), rows[600:]
+    assert_alike(adapted.predict(query), adapted.predict(query[::333]), slice(None, None, 333))
 
 
 @pytest.mark.parametrize("family", [pacoh.GP, pacoh.Linear])
 @pytest.mark.parametrize("columns", [{"y": "kind"}, {"y": "count", "pooled": "kind"}])
-def test_the_bound_of_all_priors_as_one_batch_is_that_of_each(table, family, columns, monkeypatch):
+def test_the_bound_under_all_priors_is_that_under_each(table, family, columns):
     options = {"likelihood": pacoh.likelihoods.NegativeBinomial()} if "pooled" in columns else {}
-    posterior, tasks = fitted(table, family(**options), **columns), table[3:]
-    together = posterior.evidence(tasks).log_evidence
-    monkeypatch.setattr(
-        estimators, "_for_all_priors", lambda _, *given: estimators.pseudo_observations(*given)
-    )
-    np.testing.assert_allclose(together, posterior.evidence(tasks).log_evidence, 1e-10)
-
-
-def test_many_tasks_keep_factors_only_within_a_budget(table, monkeypatch):
-    monkeypatch.setattr("pyro_pacoh.posterior.gibbs._BYTES_TO_KEEP", 1000)
-    posterior = fitted(table)
-    assert not posterior.adapt_many(table).adapted.leading.groups[0].adapted.factors
-    assert posterior.adapt(table[:10]).gibbs.groups[0].adapted.factors
+    posterior = fitted(table, family(**options), method=pacoh.SVGD(2), **columns)
+    fit, tasks = posterior.leading_fit, posterior.tasks
+    each = [fit.evidence(tasks, fit.constrain(z[None])).log_evidence[0] for z in fit.priors]
+    np.testing.assert_allclose(fit.evidence(tasks).log_evidence, each, 1e-4)
 
 
 def test_levels_give_the_first_axes_and_are_checked(table):

@@ -9,9 +9,8 @@ from ...inference.approximation import Approximation
 from ...inference.svgd import SVGD
 from ...inference.vi import VI
 from ...model.evidence import LEAST_SAMPLE_SIZE
-from ...posterior.arviz.compat import arviz, pareto_smooth
+from ...posterior.arviz.compat import arviz, highest_k, pareto_smooth
 from ..density import density, draws_by_chain, evenly, task_weights
-from ..loo import HIGHEST_K
 from .examination import CannotCheckError, Examination
 from .findings import Finding
 from .stein import relative_discrepancy, spread_ratio
@@ -110,9 +109,9 @@ def pareto_k(exam: Examination) -> Finding | None:
     z, log_guide = exam.draw(exam.chain, count)
     _, k = pareto_smooth(exam.exact_density(z).log_density - log_guide)
     finding = Finding.of(
-        k > HIGHEST_K,
+        k > highest_k(count),
         k,
-        f"Pareto k of the guide is {k:.2f}; up to {HIGHEST_K} is good.",
+        f"Pareto k of the guide is {k:.2f}; up to {highest_k(count):.2g} is good.",
         "The guide is too narrow, or of the wrong shape.",
         'Try more steps, method=AutoVI(AutoMultivariateNormal), or method="nuts".',
     )

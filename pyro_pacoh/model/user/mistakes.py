@@ -4,9 +4,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.dropout import _DropoutNd
+from torch import Tensor, nn
 
 from ...errors import ModelError, warn
 from ...inference.target import frame_of
@@ -77,6 +75,12 @@ class Trial(NamedTuple):
         return [site.log_prob() for site in self.observed.values()]
 
 
+_BATCH_NORMS: tuple[type, ...] = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_BATCH_NORMS += (nn.LazyBatchNorm1d, nn.LazyBatchNorm2d, nn.LazyBatchNorm3d)
+_DROPOUTS: tuple[type, ...] = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+_DROPOUTS += (nn.AlphaDropout, nn.FeatureAlphaDropout)
+
+
 def checked_trial(hypotheses: UserHypotheses, tasks: Tasks, parameters: Collection[str]) -> Trial:
     """Refuse a model with a mistake, with all of Pyro's checks on."""
     model, data = hypotheses.model, hypotheses.model.data
@@ -97,7 +101,7 @@ def checked_trial(hypotheses: UserHypotheses, tasks: Tasks, parameters: Collecti
 
 def check_module(module: torch.nn.Module, inputs: Any) -> None:
     """Runs before the module does, so a batch norm's statistics are still the user's."""
-    if module.training and isinstance(module, _BatchNorm | _DropoutNd):
+    if module.training and isinstance(module, _BATCH_NORMS + _DROPOUTS):
         raise ModelError(
             f"The model runs a {type(module).__name__} in training mode, which would make its "
             "density random or let points see one another. Call .eval() on the network."

@@ -34,6 +34,11 @@ def container(groups: Mapping[str, Any], attrs: Mapping[str, Any]) -> Any:
     return xarray.DataTree.from_dict({"/": xarray.Dataset(attrs=attrs), **groups})
 
 
+def highest_k(draws: float) -> float:
+    """The Pareto k up to which so many draws can be trusted (Vehtari et al. 2024), as in ArviZ."""
+    return min(1 - 1 / math.log10(draws), 0.7)
+
+
 def pareto_smooth(log_ratios: np.ndarray) -> tuple[np.ndarray, float]:
     """Normalised, Pareto-smoothed log weights for log importance ratios (S,), and the shape k.
 

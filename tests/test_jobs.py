@@ -1,5 +1,6 @@
-"""Jobs on the machine's other cores: the same results, and the user's code left as it was."""
+"""Jobs in other processes: the same results, and the user's code left as it was."""
 
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -7,21 +8,25 @@ import sys
 import threading
 import time
 import warnings
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, wait
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from types import ModuleType
 
 import loky
+import pyro
 import pytest
 import torch
 
 import pyro_pacoh as pacoh
+from pyro_pacoh import settings
 from pyro_pacoh.auto.members import Trainer
 from pyro_pacoh.auto.running import trained
 from pyro_pacoh.fitting.chains import Options
-from pyro_pacoh.runtime import parcels, workers
+from pyro_pacoh.runtime import jobs, pickling
 from pyro_pacoh.runtime.jobs import finished, run_jobs
-from pyro_pacoh.runtime.parcels import Parcel, answer
 from tests import conjugate
 
 FACTOR = 2
@@ -34,34 +39,39 @@ class Box:
 
 @pytest.fixture
 def two_cores(monkeypatch):
-    monkeypatch.setattr(workers, "cores", lambda: 2)
-    monkeypatch.setattr(workers, "_SECONDS_BEFORE_STARTING", 0)
+    monkeypatch.delenv("PYTEST_CURRENT_TEST")  # or each test would start its own worker
+    monkeypatch.setattr(jobs, "_cores", lambda: 2)
+    monkeypatch.setattr(jobs, "_SECONDS_BEFORE_STARTING", 0)
 
 
 @pytest.fixture
 def all_but_the_first_elsewhere(two_cores, monkeypatch):
-    """This process takes no job from the queue, however long the worker needs to start."""
-    monkeypatch.setattr(workers._Crew, "next", lambda crew: crew._replies.get(timeout=300))
+    """This process waits for the worker, however long that needs to start. Gives its futures."""
+    on_workers, sent = jobs._on_workers, []
+
+    @contextmanager
+    def patient(*arguments):
+        with on_workers(*arguments) as futures:
+            sent.extend(futures.values())
+            wait(sent, timeout=300)
+            yield futures
+
+    monkeypatch.setattr(jobs, "_on_workers", patient)
+    return sent
 
 
-def test_the_users_module_travels_as_it_is_now_and_comes_back_itself(monkeypatch):
+def test_the_users_module_travels_as_it_is_now_and_comes_back_itself(
+    all_but_the_first_elsewhere, monkeypatch
+):
     monkeypatch.setitem(globals(), "FACTOR", 5)
     method = Box.factor
-    parcel = Parcel(lambda box: (box.factor(), box, type(box).factor), (Box(),))
-    script = "import pickle, sys; from pyro_pacoh.runtime.parcels import answer; "
-    script += "sys.stdout.buffer.write(answer(sys.stdin.buffer.read()))"
-    reply = subprocess.run(
-        [sys.executable, "-c", script], input=parcel.contents, capture_output=True, check=True
+    _, (process, factor, box, returned) = run_jobs(
+        lambda box: (os.getpid(), box.factor(), box, type(box).factor), [(Box(),)] * 2
     )
-    factor, box, returned = parcel.opened(reply.stdout).result
+    assert process != os.getpid()
     assert factor == 5
     assert type(box) is Box
     assert returned is method is Box.factor
-
-
-def test_a_parcel_keeps_its_jobs_warnings():
-    parcel = Parcel(warnings.warn, ("look", pacoh.PacohWarning))
-    assert parcel.opened(answer(parcel.contents)).warnings == [("look", pacoh.PacohWarning)]
 
 
 def test_a_worker_does_jobs_and_passes_on_their_warnings(all_but_the_first_elsewhere):
@@ -91,18 +101,12 @@ def _fits():
     return chains.priors, stack.adapt([0.0], [5.0]).predict([1.0]).mean, folds.rmse
 
 
-def test_chains_members_and_folds_give_the_results_of_one_process(request, monkeypatch):
-    alone, were_done, hand_over = _fits(), [], workers._Crew._hand_over
-
-    def noted(*arguments):
-        were_done.append(hand_over(*arguments))
-        return were_done[-1]
-
-    monkeypatch.setattr(workers._Crew, "_hand_over", noted)
-    request.getfixturevalue("all_but_the_first_elsewhere")
+def test_chains_members_and_folds_give_the_results_of_one_process(request):
+    alone = _fits()
+    sent = request.getfixturevalue("all_but_the_first_elsewhere")
     for found, wanted in zip(_fits(), alone, strict=True):
         assert found == pytest.approx(wanted, rel=1e-9)
-    assert set(were_done) == {True}  # none fell back on this process
+    assert {future.exception() for future in sent} == {None}  # none fell back on this process
 
 
 def test_what_cannot_be_sent_or_fails_elsewhere_runs_here(all_but_the_first_elsewhere):
@@ -119,7 +123,7 @@ def test_what_cannot_be_sent_or_fails_elsewhere_runs_here(all_but_the_first_else
 
 
 def test_one_thread_for_torch_means_one_core():
-    assert torch.get_num_threads() == workers.cores() == 1
+    assert torch.get_num_threads() == jobs._cores() == 1
 
 
 @pytest.mark.slow
@@ -216,7 +220,7 @@ def test_a_worker_never_reads_the_users_module_from_its_file(
 def test_whose_module_it_is(path, is_own):
     module = ModuleType("some")
     module.__file__ = path
-    assert parcels._is_the_users(module) == is_own
+    assert pickling._is_the_users(module) == is_own
 
 
 def test_a_member_that_fails_only_in_a_worker_is_not_lost(all_but_the_first_elsewhere):
@@ -240,7 +244,8 @@ def test_what_workers_have_finished_comes_before_a_job_that_ends_later(two_cores
         while not position and not (tmp_path / "1").exists():
             time.sleep(0.02)
 
-    assert next(finished(job, [(0,), (1,), (2,)]))[0] == 2
+    order = [position for position, _ in finished(job, [(0,), (1,), (2,)])]
+    assert order.index(2) < order.index(0)
 
 
 def test_a_job_is_not_queued_behind_those_of_another_call(two_cores, tmp_path):
@@ -267,9 +272,15 @@ def test_a_job_is_not_queued_behind_those_of_another_call(two_cores, tmp_path):
 
 
 def test_copies_of_the_data_are_limited(all_but_the_first_elsewhere, monkeypatch):
-    monkeypatch.setattr(workers, "_MOST_BYTES", 10**6)
-    ids = run_jobs(lambda _: os.getpid(), [(bytes(600_000),)] * 5)
-    assert [each == os.getpid() for each in ids] == [True, False, False, True, True]
+    monkeypatch.setattr(jobs, "_MOST_BYTES", 10**6)
+    for size, processes in ((600_000, 2), (1_200_000, 1)):
+        assert len(set(run_jobs(lambda _: os.getpid(), [(bytes(size),)] * 3))) == processes
+
+
+def test_short_jobs_start_no_worker(monkeypatch):
+    monkeypatch.setattr(jobs, "_cores", lambda: 2)
+    monkeypatch.setattr(jobs, "_SECONDS_BEFORE_STARTING", 300)
+    assert run_jobs(os.getpid, [()] * 3) == [os.getpid()] * 3
 
 
 @pytest.mark.slow
@@ -289,18 +300,103 @@ def test_a_worker_does_not_outlive_a_killed_caller():
     assert ran.returncode == -9
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(loky.cpu_count() < 2, reason="there is one core")
-def test_exit_does_not_wait_for_a_worker_to_start():
-    script = (
-        "import multiprocessing, time, torch\n"
-        "from pyro_pacoh.runtime import workers\n"
-        "torch.set_num_threads(2)\n"
-        "workers._set_up = lambda: time.sleep(200)\n"
-        "def job():\n"
-        "    while not multiprocessing.active_children(): time.sleep(0.05)\n"
-        "    time.sleep(0.5)\n"
-        "list(workers.shared(job, [(), ()]))\n"
-    )
-    ran = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=150)
-    assert (ran.returncode, ran.stderr) == (0, b"")
+def test_an_executors_worker_has_the_callers_settings_for_the_job_only(monkeypatch):
+    @dataclass(frozen=True)
+    class Mine(pacoh.MAP):
+        name = "mine"
+
+    def state():
+        jitter = pyro.settings.get("cholesky_relative_jitter")
+        return torch.get_default_dtype(), jitter, settings.registered_classes(pacoh.MAP)
+
+    def job():
+        warnings.warn("from afar", pacoh.ReliabilityWarning, stacklevel=1)
+        return state()
+
+    with loky.ProcessPoolExecutor(1) as pool, pyro.settings.context(cholesky_relative_jitter=9.0):
+        monkeypatch.setitem(settings.registry, "Mine", Mine)
+        torch.set_default_dtype(torch.float64)
+        try:
+            with pytest.warns(pacoh.ReliabilityWarning, match="from afar"):
+                assert run_jobs(job, [()], pool) == [(torch.float64, 9.0, [Mine])]
+        finally:
+            torch.set_default_dtype(torch.float32)
+        assert pool.submit(state).result() == (torch.float32, 4.0, [])
+
+
+def test_what_an_executor_cannot_be_sent_is_named():
+    with ProcessPoolExecutor(1) as pool, pytest.raises(pacoh.InputError, match=r"sent.*lock"):
+        run_jobs(id, [(threading.Lock(),)], pool)
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="no fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_worker_does_not_wait_for_its_parents_threads():
+    def job():
+        return float(torch.ones(10**6).exp().log().sum())
+
+    class Impatient(Executor):
+        def submit(self, function, /, *arguments):
+            future = Future()
+            future.set_result(pool.apply_async(function, arguments).get(timeout=60))
+            return future
+
+    with jobs._threads(2):
+        job()  # starts the threads
+        with multiprocessing.get_context("fork").Pool(1) as pool:  # which is killed on leaving
+            assert run_jobs(job, [()], Impatient()) == [pytest.approx(10**6)]
+
+
+@pytest.mark.parametrize("is_bare", [True, False])
+def test_dask_is_sent_shared_data_once(is_bare, tmp_path):
+    distributed = pytest.importorskip("distributed")
+    local = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}
+    sizes = []
+
+    class Measuring(distributed.Client):
+        def submit(self, function, *arguments, **options):
+            sizes.extend(len(each) for each in arguments if isinstance(each, bytes))
+            return super().submit(function, *arguments, **options)
+
+    data = torch.ones(250_000)
+    with (
+        distributed.LocalCluster(
+            n_workers=1, processes=False, local_directory=tmp_path, **local
+        ) as cluster,
+        Measuring(cluster, set_as_default=False) as client,
+    ):
+        executor = client if is_bare else client.get_executor(pure=False)
+        found = run_jobs(torch.Tensor.sum, [(data,)] * 4, executor)
+    assert found == [250_000] * 4
+    assert data.nbytes < sum(sizes) < 1.1 * data.nbytes
+
+
+@contextmanager
+def _coarse_products():
+    torch.set_float32_matmul_precision("medium")
+    try:
+        yield
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.filterwarnings("ignore:Anomaly Detection")
+@pytest.mark.parametrize(
+    "mode",
+    [
+        partial(torch.autocast, "cpu"),
+        partial(torch.device, "meta"),
+        torch.autograd.detect_anomaly,
+        _coarse_products,
+    ],
+)
+def test_a_callers_modes_of_torch_change_no_result(mode):
+    def results():
+        tasks = pacoh.datasets.Sinusoid().tasks(4)
+        posterior = pacoh.fit(pacoh.BNN(), tasks, steps=2, seed=0, progress=False)
+        return posterior.priors, posterior.adapt(*tasks[0], seed=0).predict(tasks[1].x).mean
+
+    with mode():
+        inside = results()
+    torch.testing.assert_close(inside, results(), rtol=0, atol=0)
