@@ -16,7 +16,6 @@ from ..tasks.forms import as_tasks, has_target
 from ..tasks.levels import labels_of
 from ..tasks.measures import REQUIRED
 from ..tasks.missing import is_missing, report_dropped
-from ..tasks.names import has
 from .arguments import reader_options
 
 
@@ -61,16 +60,18 @@ def _read(args: argparse.Namespace, schema: Schema, path: Path, optional: list[s
     if task in kinds and not others:
         raise InputError(f"The model uses the column {task!r}. Name the labels' with task=.")
     optional = [name for name in optional if name not in (task, *others, *schema.x_columns)]
-    table = read_table(path, task, kinds, optional, **reader_options(args))
-    absent = [name for name in optional if not has(table.cells, name)]
-    values = table.values.drop(columns=absent)
-    # As R writes a gap, unless the training table had it as a category.
+    # "NA" and "." mark a gap, unless the training table had them as categories.
     columns = (*schema.inputs, *schema.covariates, *schema.targets, *schema.pooled)
+    kinds |= {c.name: "label" for c in columns if "." in c.levels}
     as_typed = {task, *others, *(c.name for c in columns if "NA" in c.levels)}
+    sides = dict(schema.measures).get("censored")
+    censored = (schema.y_columns[0], sides) if sides else None
+    table = read_table(path, task, kinds, optional, censored, **reader_options(args))
+    values = table.values
     for name in values:
-        if kinds.get(name) == "category" and name not in as_typed:
+        if kinds.get(name) in ("category", "label") and name not in as_typed:
             values[name] = values[name].mask(values[name].isin(["NA"]))
-    return replace(table, values=values)
+    return table
 
 
 def _kind(column: Column) -> str:

@@ -4,6 +4,7 @@ import datetime
 import gzip
 import io
 import lzma
+import re
 import subprocess
 import sys
 import zipfile
@@ -94,7 +95,15 @@ SAME = {
     ),
     "a title that starts as bzip2 does": "BZh1 study\n" + CLEAN,
     "UTF-16 without a mark, under a Russian title": f"Итоги\n{CLEAN}".encode("utf-16-le"),
-    "UTF-8 joined to Windows-1252": "„Fuß“\n".encode("cp1252") + CLEAN.encode(),
+    "R's row names, with commas": '"id","x","y"\n'
+    + "".join(f'"{i}","{a}",{x},{y}\n' for i, (a, x, y) in enumerate(EXPECTED)),
+    "R's row names, and an empty last column": '"id"\t"x"\t"y"\t"note"\n'
+    + "".join(f'"{i}"\t"{a}"\t{x}\t{y}\t\n' for i, (a, x, y) in enumerate(EXPECTED)),
+    "wide": CLEAN.replace("\n", ",0" * 200 + "\n"),
+    "a long note": CLEAN.replace("\n", "," + "word " * 30_000 + "\n"),
+    "a long note, and empty rows": CLEAN.replace("\n", ',"' + "word " * 30_000 + '"\n\n'),
+    "separators after some rows": CLEAN.replace("4\n", "4,,\n"),
+    "a last row of spaces": CLEAN + " , ,\u00a0\n",
     "padded with NUL": CLEAN.encode() + bytes(64),
 }
 
@@ -116,6 +125,12 @@ def test_gives_the_clean_result(read, name):
         (["12.3%", "5 %", "0"], {}, [0.123, 0.05, 0]),
         (["$1,200.50", "-$3", "($4)"], {}, [1200.5, -3, -4]),
         (["1.234", "2.500"], {}, [1.234, 2.5]),
+        (["950", "1.200"], {"decimal": ","}, [950, 1200]),
+        (["0,5"] * 60 + ["1.200"], {}, [0.5] * 60 + [1200]),
+        (["1.200"] * 60 + ["0,5"], {}, [1200] * 60 + [0.5]),
+        (["45323", "45335"], {}, [45323, 45335]),
+        (["Q101", "Q102"], {}, ["Q101", "Q102"]),
+        (["<18", "18-65", ">65"], {}, ["<18", "18-65", ">65"]),
         (["1,234"], {"decimal": ","}, [1.234]),
         (["1,234"], {"decimal": "."}, [1234]),
         (["TRUE", "false", "Wahr"], {}, [True, False, True]),
@@ -140,12 +155,60 @@ def test_spellings_of_values(read, cells, options, expected):
         (["2024-02-01T01:00+01:00", "2024-02-13T00:00Z"], {}),
         (["24/02/01", "24/02/13"], {"dates": "ymd"}),
         (["20240201", "20240213"], {"dates": "ymd"}),
+        (["45323", "2024-02-13"], {}),
         (["2024 d32", "2024 d44"], {"dates": "%Y d%j"}),
     ],
 )
 def test_spellings_of_dates(read, cells, options):
     days = [x for _, x, _ in read(with_inputs(*cells), **options)]
     assert days == [pd.Timestamp(2024, 2, 1), pd.Timestamp(2024, 2, 13)]
+
+
+MONTHS = pd.date_range("2022-07-01", periods=18, freq="MS")
+QUARTERS = pd.period_range("2022Q3", periods=6, freq="Q")
+MONDAYS = pd.date_range("2020-12-14", periods=6, freq="7D")  # through a year of 53 weeks
+PERIODS = {
+    **{
+        form: (MONTHS.strftime(form), MONTHS, {})
+        for form in ("%b-%y", "%y-%b", "%b %y", "%B %Y", "%Y-%b", "%Y-%m", "%m.%Y", "%YM%m")
+    },
+    "%Y%m": (MONTHS.strftime("%Y%m"), MONTHS, {"dates": "ymd"}),
+    "%y%m": (MONTHS.strftime("%y%m"), MONTHS, {"dates": "%y%m"}),
+    "Stata's months": ([f"{day.year}m{day.month}" for day in MONTHS], MONTHS, {}),
+    **{
+        form: (QUARTERS.strftime(form), QUARTERS.start_time, {})
+        for form in ("%YQ%q", "%Yq%q", "%Y-Q%q", "Q%q %Y", "Q%q-%y", "%qQ%y")
+    },
+    "ISO weeks": (MONDAYS.strftime("%G-W%V"), MONDAYS, {}),
+    "weeks in digits": (MONDAYS.strftime("%G%V"), MONDAYS, {"dates": "%G%V"}),
+    "pandas's weeks": (MONDAYS.to_period("W").astype(str), MONDAYS, {}),
+    "Stata's weeks": (["2022w52", "2023w1"], pd.to_datetime(["2022-12-24", "2023-01-01"]), {}),
+}
+
+
+@pytest.mark.parametrize("name", PERIODS)
+def test_a_period_is_its_first_day(read, name):
+    cells, days, options = PERIODS[name]
+    assert [x for _, x, _ in read(with_inputs(*cells), **options)] == list(days)
+
+
+@pytest.mark.parametrize(("name", "kind"), [("Visit date", None), ("t", "date")])
+def test_a_spreadsheets_serial_numbers_are_dates_where_dates_are_due(tmp_path, name, kind):
+    (path := tmp_path / "t.csv").write_text(f"id,{name}\na,45323\na,45335.25\n")
+    days = read_table(path, "id", {name: kind}).values[name]
+    assert days.tolist() == [pd.Timestamp(2024, 2, 1), pd.Timestamp(2024, 2, 13, 6)]
+
+
+@pytest.mark.parametrize("label", ["Гара", "漓流角翟", "€5", "5°C", "Łódź"])
+@pytest.mark.parametrize("rows", [1, 2, 300])
+def test_utf_8_is_read_as_it_is(read, label, rows):
+    assert read("id,x,y\n" + f"{label},1,2\n" * rows) == [(label, 1, 2)] * rows
+
+
+@pytest.mark.parametrize("label", ["é", "€5", "ÄÖÜ", "Müller"])
+@pytest.mark.parametrize("rows", [1, 2, 300])
+def test_windows_1252_is_read_however_untidy(read, label, rows):
+    assert read(("id,x,y\n" + f"{label},1,2\n" * rows).encode("cp1252")) == [(label, 1, 2)] * rows
 
 
 REFUSED = [
@@ -159,7 +222,19 @@ REFUSED = [
     (with_inputs("2024-02-01", "2024-02-30"), r"'2024-02-30'.*line 3"),
     (with_inputs("2024-02-01 10:00", "2024-02-01 10:00Z"), "zone"),
     (with_inputs("3 März 2024", "4 März 2024"), "dates="),
-    (with_inputs("1", "2", "<0.5"), r"'<0.5' at task 'a', line 4.*categorical="),
+    (with_inputs("1", "2", "<0.5"), r"'<0.5' at task 'a', line 4.*censored and not missing"),
+    ("id,x,y\na,1,2\na,2,BLQ\n", "'BLQ'.*censored="),
+    (with_inputs("Jan-30", "Jan-31", "Feb-01"), "a day or a year"),
+    (with_inputs("31-Dec", "1-Jan"), "a day or a year"),
+    (with_inputs("2023Q4", "2023Q5"), "'2023Q5'.*line 3"),
+    (with_inputs("2023-W52", "2023-W53"), "'2023-W53'.*line 3"),
+    ("id,x,y\n1.23457E+17,1,2\n", "lost its last digits"),
+    ("id;x;y\n7;1;2\n1,23457E+11;1;2\n", "line 3, a long number"),
+    (workbook([["id", "x", "y"], [1234567890123456789, 1, 2]]), "lost its last digits"),
+    (pd.DataFrame({"id": [2.0**60], "x": 1, "y": 1}).to_parquet(), "lost its last digits"),
+    (workbook([["id", "x", "y"], ["a", 1, 2], ["a", "=B2+1", 2]]), r"'=B2\+1'.*line 3, a formula"),
+    ('Title\n\nid,x,y,note\na,1,2,"two\nlines"\n\na,oops,2,\n', "'oops'.*line 7"),
+    ("id,x,y\n" + "a,1,2\n" * 80 + "a,1,5,2\n", "Line 82 has 4 cells"),
     (with_inputs("1 kg", "2.5 kg"), "units"),
     (with_inputs("5%", "0.3"), "one unit"),
     (with_inputs("$5", "€3"), "one unit"),
@@ -176,7 +251,8 @@ REFUSED = [
     ("Title\nid;xx;y\na;1;2\n", "no column 'x' among 'id', 'xx', 'y'"),
     ("id,x,y\n", "no rows"),
     ("", "empty"),
-    (b"\x89PNG\r\n\x1a\n\x00\x00\x00\rIHDR" + bytes(range(256)), "Line 3 holds a NUL byte"),
+    (b"\x89PNG\r\n\x1a\n\x00\x00\x00\rIHDR" + bytes(range(256)), "not plain text"),
+    (CLEAN + "b,\0,1\n", "Line 6 holds a NUL byte"),
     (b"\xd0\xcf\x11\xe0rest", r"old \.xls"),
     (b"PK\x03\x04cut short", "damaged"),
     (bz2.compress(CLEAN.encode(), 1)[:-9], "cut short"),
@@ -205,7 +281,11 @@ def test_what_is_ambiguous_or_damaged_is_refused(read, content, message):
         ("id,x,y,z\na,1,2,3\na,2,3\n", {}, "Line 3 has only 3 cells", 2),
         (with_inputs("EU", "NA"), {}, "read as a category", 2),
         (with_inputs("20240201"), {}, "looks like a date", 1),
-        ("id,x,y\nМосква,1,2\n".encode("cp1251"), {}, "encoding=", 1),
+        (with_inputs("202312", "202401"), {}, "looks like a date", 2),
+        ("id,x,y\n1,7,1,\n2,7,2,\n3,7,3,\n", {}, "R's row names", 3),
+        ('id,x,y,z\n"a,b",1,2,3\na,2,3\n', {}, "Line 3 has only 3 cells", 2),
+        (with_inputs("yes", "no", "."), {"drop_missing": True}, "1 of 3 rows", 2),
+        (with_inputs("1.5", ".", ".a"), {"drop_missing": True}, "2 of 3 rows", 1),
     ],
 )
 def test_nothing_doubtful_passes_in_silence(read, content, options, message, rows):
@@ -222,6 +302,11 @@ def test_one_column_settles_the_decimal_mark_of_another(read):
     assert read("id;x;y\na;1.234;0.5\n") == [("a", 1.234, 0.5)]
 
 
+def test_an_odd_cell_far_down_a_long_file_is_read_like_the_others(read):
+    rows = read("id,x,y\n" + "007,1,2.5\n" * 300_000 + "NA,$3,(4)\n")
+    assert rows[-2:] == [("007", 1, 2.5), ("NA", 3, -4)]
+
+
 def test_a_workbook_as_people_lay_it_out(read):
     rows = [[7, 1.5, 1200], [None, 3, "5"], [], ["NA", 2, "-3,25"], ["Müller", 0.125, 4]]
     book = workbook([["Read me"]], [["Title"], [], ["ID", " x", "y"], *rows])
@@ -236,6 +321,29 @@ def test_sheets_and_dates_of_a_workbook(read):
     with pytest.raises(InputError, match=r"'S0', 'S1'.*sheet="):
         read(book)
     assert read(book, sheet="s1") == [("4", day, 6)]
+
+
+def test_a_formula_gives_its_stored_value_but_not_a_scripts_stand_in(read):
+    def storing(value):
+        data = io.BytesIO()
+        workbook([["id", "x", "y"], ["a", "=1+1", 3]]).save(data)
+        archive = zipfile.ZipFile(data)
+        parts = {name: archive.read(name).decode() for name in archive.namelist()}
+        return zipped({n: re.sub("<v ?/>|<v></v>", f"<v>{value}</v>", p) for n, p in parts.items()})
+
+    assert read(storing(2)) == [("a", 2, 3)]
+    with pytest.raises(InputError, match="formula"):
+        read(storing(0))
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".xlsx", ".parquet"])
+def test_long_labels_and_periods_survive_writing(tmp_path, suffix):
+    labels, months = [1234567890123456789, 1234567890123456790], MONTHS[:2].to_period("M")
+    path = tmp_path / f"out{suffix}"
+    write_table(pd.DataFrame({"id": labels, "month": months, "y": 1.0}), path)
+    tasks = Tasks.read(path, task="id", x="month", y="y")
+    assert list(map(int, tasks.labels)) == labels
+    assert tasks.to_frame()["month"].tolist() == list(MONTHS[:2])
 
 
 def test_parquet_keeps_its_types(read):

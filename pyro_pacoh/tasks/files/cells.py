@@ -2,8 +2,10 @@
 
 import datetime
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
+from itertools import filterfalse
+from string import ascii_lowercase
 from typing import Any, NoReturn
 from unicodedata import normalize
 
@@ -15,17 +17,26 @@ from ..names import Locator, fold, show
 from . import dates as calendar
 from .numbers import is_number, parse_numbers, symbol
 from .options import ReadOptions
+from .workbook import Formula
 
-_NOT_AVAILABLE = {"na", "n/a", "nan", "null", "#n/a", "<na>", "#nv", "\\n"}
-_MISSING = _NOT_AVAILABLE | {
-    *("none", "nat", "n.a.", "missing", "-", "--", "–", "—", ".", "?"),
+_NOT_AVAILABLE = {
+    *("na", "n/a", "n.a.", "nan", "null", "#n/a", "<na>", "#nv", "\\n", "?"),
     *("#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"),
 }
+_DOTS = {".", *(f".{letter}" for letter in ascii_lowercase)}  # the gaps of Stata, SAS and SPSS
+_MISSING = _NOT_AVAILABLE | _DOTS | {"", "none", "nat", "missing", "-", "--", "–", "—"}
 _BOOLEANS = {
     **dict.fromkeys(("true", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar"), True),
     **dict.fromkeys(("false", "falsch", "faux", "falso", "onwaar"), False),
 }
 _AS_CATEGORY = "If the column holds categories, name it in categorical=."
+_NO_WIDTH = "\u200b\u200e\u200f"
+_LIMIT = re.compile(r"([<>≤≥])=? *(.+)")
+_UNDETECTED = re.compile(r"[<>≤≥].*|n\.?d\.?|bdl|blq|bql|l?lo[dq]", re.IGNORECASE)
+LOST_DIGITS = (
+    "a long number that has lost its last digits, so different labels may have become one. Export "
+    "the column again as text."
+)
 
 
 class Cells:
@@ -33,21 +44,29 @@ class Cells:
 
     def __init__(self, name: str, raw: pd.Series, locate: Locator, missing: Iterable[Any] = ()):
         self.name, self._index, self._locate = name, raw.index, locate
-        if raw.dtype == object:
+        is_text = pd.api.types.infer_dtype(raw, skipna=False) == "string"
+        if not is_text:
             raw = raw.map(_text_unless_number).astype(object)
-        self._codes, distinct = pd.factorize(raw)
-        cells = [_bare(cell) if isinstance(cell, str) else cell for cell in distinct.tolist()]
-        declared = set(map(_mark, missing))
-        self._cells = ["" if declared and _mark(c) in declared else c for c in cells]
+        self._codes, distinct = pd.factorize(np.asarray(raw.array))
+        self.distinct = distinct.tolist()
+        if Formula in set(map(type, self.distinct)):
+            self._refuse(
+                next(cell for cell in self.distinct if isinstance(cell, Formula)),
+                "a formula whose value is not stored. Open the workbook in a spreadsheet program "
+                "and save it, or write the values instead.",
+            )
+        self.distinct = [c.strip().strip(_NO_WIDTH) if type(c) is str else c for c in self.distinct]
+        if declared := set(map(as_mark, missing)):
+            self.distinct = ["" if as_mark(c) in declared else c for c in self.distinct]
 
     @cached_property
     def _present(self) -> list[int]:
-        return [i for i, c in enumerate(self._cells) if c != "" and str(c).lower() not in _MISSING]
+        return [i for i, cell in enumerate(self.distinct) if str(cell).lower() not in _MISSING]
 
     @cached_property
     def values(self) -> list[Any]:
         """The distinct cells, but for those that stand for a missing number or date."""
-        return [self._cells[i] for i in self._present]
+        return [self.distinct[i] for i in self._present]
 
     @cached_property
     def numbers(self) -> dict[str, list[float]]:
@@ -55,20 +74,61 @@ class Cells:
         readings = {mark: parse_numbers(self.values, mark) for mark in ".,"}
         return {mark: numbers for mark, numbers in readings.items() if numbers is not None}
 
-    def as_text(self) -> pd.Series:
-        """The cells as typed; only a blank one is missing."""
-        first: dict[str, str] = {}  # é is one letter, whether it is stored as one sign or as two
-        texts = [first.setdefault(normalize("NFC", t), t) or None for t in map(_text, self._cells)]
-        spellings: dict[str, str] = {}
-        for text in filter(None, texts):
-            core = fold(text).removesuffix(".0").rstrip(".,;")
-            if (other := spellings.setdefault(core, text)) != text:
-                warn(
-                    f"Column {self.name!r} has both {show(other)} and {show(text)}, which are "
-                    "kept apart. If they are one, spell them alike."
-                )
-                break
-        return pd.Series(np.array([*texts, None], dtype=object)[self._codes], index=self._index)
+    def take_limits(self, kind: str | None) -> np.ndarray | None:
+        """Read "<0.5" as 0.5, and give each row's side: "left", "right" or "", if any has one."""
+        limits = {
+            i: match
+            for i, cell in enumerate(self.distinct)
+            if (match := _LIMIT.fullmatch(str(cell))) and is_number(match[2])
+        }
+        others = [self.distinct[i] for i in self._present if i not in limits]
+        # Classes may be called "<18", "18-65" and ">65".
+        if not limits or not (kind == "number" or any(map(is_number, others))):
+            return None
+        sides = np.full(len(self.distinct) + 1, "", dtype=object)
+        for i, match in limits.items():
+            sides[i], self.distinct[i] = "left" if match[1] in "<≤" else "right", match[2]
+        return sides[self._codes]
+
+    def as_labels(self, gaps: Collection[str] = (), sort: bool = False) -> pd.Series:
+        """The cells as typed, as categories. A blank is missing, and so are `gaps`."""
+        texts = [cell if type(cell) is str else _text(cell) for cell in self.distinct]
+        joined = "\0".join(texts) + "\0"  # so that many labels are searched at once
+        self._check_digits(joined)
+        if not joined.isascii():
+            first: dict[str, str] = {}  # é is one letter, whether stored as one sign or as two
+            texts = [first.setdefault(normalize("NFC", text), text) for text in texts]
+        labels = np.array([*texts, None], dtype=object)
+        for gap in ("", *gaps):
+            if f"{gap}\0" in joined:
+                labels[labels == gap] = None
+        codes, labels = pd.factorize(labels, sort=sort)
+        self._check_spellings(labels.tolist())
+        dtype = pd.CategoricalDtype(pd.Index(labels, dtype=object))
+        return pd.Series(pd.Categorical.from_codes(codes[self._codes], dtype=dtype), self._index)
+
+    def _check_digits(self, joined: str) -> None:
+        """A float keeps about 16 digits, a workbook 15, and a spreadsheet's CSV as few as 6."""
+        if "+" in joined and (cut := re.search(r"(?:^|\0)(\d[.,]\d+[eE]\+[1-9]\d)\0", joined)):
+            self._refuse(cut[1], LOST_DIGITS)
+        long = [cell for cell in self.distinct if type(cell) is not str and abs(cell) >= 1e15]
+        if long and (all(c % 10 == 0 for c in long) or any(type(c) is float for c in long)):
+            self._refuse(long[0], LOST_DIGITS)
+
+    def _check_spellings(self, labels: list[str]) -> None:
+        joined = "\0".join(labels) + "\0"
+        folded = re.sub(r"(?:\.0|[.,;]+)\0", "\0", fold(joined))
+        if folded == joined or len(set(cores := folded.split("\0")[:-1])) == len(labels):
+            return
+        first: dict[str, str] = {}
+        pairs = (
+            (first.setdefault(c, label), label) for c, label in zip(cores, labels, strict=True)
+        )
+        one, other = next(pair for pair in pairs if pair[0] != pair[1])
+        warn(
+            f"Column {self.name!r} has both {show(one)} and {show(other)}, which are kept apart. "
+            "If they are one, spell them alike."
+        )
 
     def read(self, kind: str | None, decimal: str | None, options: ReadOptions) -> pd.Series:
         """The column as `kind` or, if that is None, as what it looks like."""
@@ -86,22 +146,25 @@ class Cells:
             self._require(lambda c: _text(c).lower() in words, "true or false")
             truths = [words[_text(c).lower()] for c in self.values]
             return self._spread(pd.Series(truths, dtype="boolean"))
-        return self.as_text().astype("category")
+        return self.as_labels(() if kind == "label" else _DOTS, sort=True)
 
     def _kind(self, dates: str | None) -> str:
-        texts = self.values if self.numbers else [_text(cell) for cell in self.values]
-        if self.values and all(calendar.COMPACT.fullmatch(_text(cell)) for cell in texts):
-            if dates:
-                return "date"
-            warn(
-                f"Column {self.name!r} is read as numbers, but {show(texts[0])} looks like a "
-                "date. If it is one, pass dates='ymd'."
-            )
+        texts = [_text(cell) for cell in self.values]
         if self.numbers:
+            if texts and calendar.are_dates(self.name, texts, dates):
+                return "date"
+            if texts and calendar.look_like_dates(texts):
+                warn(
+                    f"Column {self.name!r} is read as numbers, but {show(texts[0])} looks like a "
+                    "date. If it is one, pass dates='ymd', or for a week dates='%G%V'."
+                )
             return "number"
         if all(text.lower() in _BOOLEANS for text in texts):
             return "boolean"
         if dates and "%" in dates and calendar.readings(texts, dates)[dates].notna().any():
+            return "date"
+        # A spreadsheet shows a date as its serial number where the cell has lost its format.
+        if all(map(calendar.is_date, filterfalse(calendar.is_serial, texts))):
             return "date"
         kind, odd = disguised_kind(texts)
         if kind == "unknown":
@@ -110,8 +173,8 @@ class Cells:
                 "which is neither a plain number nor a date in a known spelling. Remove any units, "
                 f"or give a date's pattern with dates=. {_AS_CATEGORY}",
             )
-        if kind == "category" and (absent := _NOT_AVAILABLE & set(map(fold, self._cells))):
-            spelling = next(cell for cell in self._cells if fold(cell) in absent)
+        if kind == "category" and (absent := _NOT_AVAILABLE & set(map(fold, self.distinct))):
+            spelling = next(cell for cell in self.distinct if fold(cell) in absent)
             warn(
                 f"Column {self.name!r} has {show(spelling)}, which is read as a category. If it "
                 "marks a missing value, name it in missing=."
@@ -159,6 +222,12 @@ class Cells:
 
     def _as_dates(self, dates: str | None) -> pd.Series:
         texts = [_text(cell) for cell in self.values]
+        if "%" not in (dates or "") and texts and (cell := calendar.day_or_year(texts)):
+            self._refuse(
+                cell,
+                "whose number may be a day or a year. Write the years in full or, if these are "
+                "months, give their pattern, such as dates='%b-%y'.",
+            )
         readings = calendar.readings(texts, dates)
         valid = {order: stamps for order, stamps in readings.items() if stamps.notna().all()}
         if not valid:
@@ -191,15 +260,19 @@ class Cells:
 
     def _require(self, test: Callable[[Any], bool], what: str) -> None:
         for cell in self.values:
-            if not test(cell):
-                self._refuse(
-                    cell,
-                    f"which is not {what}. Correct it, or if it marks a missing value, name it in "
-                    f"missing=. {_AS_CATEGORY}",
+            if test(cell):
+                continue
+            cure = "Correct it, or if it marks a missing value, name it in missing=."
+            if _UNDETECTED.fullmatch(str(cell)):  # to drop just the low values would bias the fit
+                cure = (
+                    "If it lies beyond a limit of measurement, it is censored and not missing. "
+                    "Only a model's single target can be: write the limit as in '<0.5', or mark "
+                    "such rows in a column named in censored=, when fitting too."
                 )
+            self._refuse(cell, f"which is not {what}. {cure} {_AS_CATEGORY}")
 
     def _refuse(self, cell: Any, problem: str) -> NoReturn:
-        code = next(i for i, other in enumerate(self._cells) if _text(other) == _text(cell))
+        code = next(i for i, other in enumerate(self.distinct) if _text(other) == _text(cell))
         where = self._locate(int((self._codes == code).argmax()))
         raise InputError(f"Column {self.name!r} has {show(cell)} at {where}, {problem}")
 
@@ -230,11 +303,7 @@ def disguised_kind(texts: Sequence[str]) -> tuple[str, str]:
     return "category", ""
 
 
-def _bare(text: str) -> str:
-    return text.strip().strip("\u200b\u200e\u200f")  # spaces, and marks that have no width
-
-
-def _mark(cell: Any) -> str:
+def as_mark(cell: Any) -> str:
     """So that missing=[-999] also finds -999.0 and -999,00."""
     return re.sub(r"(?<=\d)[.,]0+$", "", _text(cell))
 

@@ -1,5 +1,9 @@
-"""Dates and clock times in their usual spellings. An order is never guessed."""
+"""Dates, periods and clock times in their usual spellings. An order is never guessed.
 
+A month, a quarter or a week is read as its first day.
+"""
+
+import datetime
 import re
 import warnings
 from collections.abc import Sequence
@@ -13,7 +17,26 @@ _MONTH = (
 _TIME = r"(?P<time>(?:T|,? +)\d.*)?"
 ISO = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d.*)?")
 _NUMERIC = re.compile(rf"(\d{{1,4}})([-/.]) ?(\d\d?)\2 ?(\d{{4}}|\d\d?)\.?{_TIME}")
-_MONTH_ONLY = re.compile(r"(?P<y>[12]\d{3})[-/](?P<m>\d\d)|(?P<m2>\d\d?)/(?P<y2>[12]\d{3})")
+_YEAR = r"(?P<year>[12]\d{3})"
+_ANY_YEAR = r"'?(?P<year>[12]\d{3}|\d\d)"
+_PART = r"(?P<unit>[mqhw]|kw|cw) ?(?P<n>\d\d?)"
+_PERIODS = [
+    re.compile(form, re.IGNORECASE)
+    for form in (
+        rf"{_YEAR}[-/.]?(?P<n>\d\d)",  # 2023-01, 202301
+        rf"(?P<n>\d\d?)[-/.]{_YEAR}",
+        rf"{_YEAR}[-/_ ]?{_PART}(?:-(?P<weekday>[1-7]))?",  # 2023Q1, 2023-W05, Stata's 2023m1
+        rf"{_PART}[-/_ ]{_YEAR}",
+        rf"(?P<unit>q)(?P<n>[1-4])(?:[-/ ]|(?='|\d{{4}})){_ANY_YEAR}",
+        rf"(?P<n>[1-4])(?P<unit>q)[-/ ]?{_ANY_YEAR}",
+        rf"{_YEAR}[-/ ]?(?P<name>{_MONTH})",
+        rf"(?P<name>{_MONTH})\.?[-/ ]?{_ANY_YEAR}",
+        rf"(?P<year>\d\d?)[-/ ](?P<name>{_MONTH})",
+    )
+]
+_MONTH_NAMES = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
+_MONTHS_IN = {"m": 1, "q": 3, "h": 6}
+_RANGE = re.compile(r"(\d{4}-\d\d-\d\d)/\d{4}-\d\d-\d\d")  # a week, as pandas writes it
 _WORDED = re.compile(
     rf"(?=.*(?<![a-z]){_MONTH}(?![a-z]))"
     rf"(?:.*\b[12]\d{{3}}\b.*|\d\d?[- ]?{_MONTH}[- ]?(?:\d\d){{1,2}}{_TIME})",
@@ -23,12 +46,65 @@ _CLOCK = re.compile(
     r"(\d+):([0-5]\d)(?::([0-5]\d(?:[.,]\d+)?))?\s?(?:([ap])\.?m\.?)?", re.IGNORECASE
 )
 _ZONE = re.compile(r":\d\d(?:[.,]\d+)? ?(?:Z|UTC|GMT|[-+]\d\d(?::?\d\d)?)$")
-COMPACT = re.compile(r"(?:19|20)\d\d(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])")
+_COMPACT = re.compile(r"(?:19|20)\d\d(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])")
+# Days, weeks and months that are also numbers.
+_IN_DIGITS = re.compile(
+    rf"{_COMPACT.pattern}|(?:19|20)\d\d(?:0[1-9]|[1-4]\d|5[0-3]|\.(?:0[1-9]|1[0-2]))"
+    r"|(?:0?[1-9]|1[0-2])\.(?:19|20)\d\d"
+)
+# A spreadsheet's days since 1899, from 1982 to 2064. R's and Stata's counts lie below these.
+_SERIAL = re.compile(r"[345]\d{4}(?:[.,]\d+)?")
+_DATE_NAME = re.compile(r"(?<![a-z])(?:date|datum|fecha)$|^(?:date|day|week|month|quarter)$")
 
 
 def is_date(text: str) -> bool:
-    """Whether `text` has the form of a date, valid or not."""
-    return any(form.fullmatch(text) for form in (_NUMERIC, _MONTH_ONLY, _WORDED))
+    """Whether `text` has the form of a date, valid or not, and not that of a number."""
+    if re.fullmatch(r"\d+\.?\d*", text):
+        return False
+    return any(form.fullmatch(text) for form in (_NUMERIC, _RANGE, _WORDED, *_PERIODS))
+
+
+def is_serial(text: str) -> bool:
+    return bool(_SERIAL.fullmatch(text))
+
+
+def look_like_dates(texts: Sequence[str]) -> bool:
+    """Whether numbers could all be dates, such as 20230131 or 202301."""
+    return all(_IN_DIGITS.fullmatch(text) for text in texts)
+
+
+def could_be_dates(name: str, sample: Sequence[str], dates: str | None) -> bool:
+    """Whether a column of numbers needs a look at its text, to judge by its first cells."""
+    first = next((text.strip() for text in sample if text[:1].isdigit()), None)
+    return first is not None and (look_like_dates([first]) or are_dates(name, [first], dates))
+
+
+def are_dates(name: str, texts: Sequence[str], dates: str | None) -> bool:
+    """Whether the column's name, `dates` or a leading zero shows that numbers are dates."""
+    if dates and "%" in dates and len(texts[0]) >= 4:
+        stamps = _timestamps(texts, dates)
+        if (stamps.dt.year.between(1900, 2100) & (stamps.dt.strftime(dates) == texts)).all():
+            return True
+    if look_like_dates(texts):
+        return bool(dates) or any(text.startswith("0") for text in texts)
+    return all(map(is_serial, texts)) and bool(_DATE_NAME.search(_words(name)))
+
+
+def _words(name: str) -> str:
+    return re.sub("(?<=[a-z])(?=[A-Z])", " ", name.strip()).lower()
+
+
+def day_or_year(texts: Sequence[str]) -> str | None:
+    """A cell such as Jan-23, if its column lies closer together as days than as months."""
+    parts = [_period_parts(text) for text in texts]
+    if not all(part and "name" in part and 1 <= int(part["year"]) <= 31 for part in parts):
+        return None
+    pairs = [(_MONTH_NAMES.index(p["name"][:3].lower()), int(p["year"])) for p in parts if p]
+    months = [12 * number + month for month, number in pairs]
+    days = sorted(31 * month + number for month, number in pairs)
+    # Days may run across the new year, so their span is the year less its widest gap.
+    span = 372 - max(b - a for a, b in zip(days, [*days[1:], days[0] + 372], strict=True))
+    return texts[0] if span < max(months) - min(months) else None
 
 
 def has_zone(text: str) -> bool:
@@ -74,18 +150,45 @@ def _unambiguous(text: str, order: str) -> str | None:
     if match := _NUMERIC.fullmatch(text):
         order = "ymd" if len(match[1]) > 2 else order
         part = dict(zip(order, (match[1], match[3], match[4]), strict=True))
-        year, month, day = (int(part[key]) for key in "ymd")
+        year, month, day = _full_year(part["y"]), int(part["m"]), int(part["d"])
         if len(part["y"]) not in (2, 4) or not (1 <= month <= 12 and 1 <= day <= 31):
             return None
-        year += 0 if len(part["y"]) == 4 else 2000 if year < 69 else 1900
         return f"{year:04}-{month:02}-{day:02} {(match['time'] or '').lstrip('T, ')}".strip()
-    if match := _MONTH_ONLY.fullmatch(text):
-        month = int(match["m"] or match["m2"])
-        return f"{match['y'] or match['y2']}-{month:02}-01" if 1 <= month <= 12 else None
-    return text if _WORDED.fullmatch(text) or COMPACT.fullmatch(text) else None
+    if parts := _period_parts(text):
+        return _first_day(parts)
+    if match := _RANGE.fullmatch(text):
+        return match[1]
+    if is_serial(text):
+        seconds = round(86_400 * float(text.replace(",", ".")))
+        return str(datetime.datetime(1899, 12, 30) + datetime.timedelta(seconds=seconds))
+    return text if _WORDED.fullmatch(text) or _COMPACT.fullmatch(text) else None
+
+
+def _period_parts(text: str) -> dict[str, str] | None:
+    match = next(filter(None, (form.fullmatch(text) for form in _PERIODS)), None)
+    return match and {name: part for name, part in match.groupdict().items() if part}
+
+
+def _first_day(parts: dict[str, str]) -> str | None:
+    year, unit = _full_year(parts["year"]), parts.get("unit", "m")
+    n = _MONTH_NAMES.index(parts["name"][:3].lower()) + 1 if "name" in parts else int(parts["n"])
+    try:
+        if months := _MONTHS_IN.get(unit.lower()):
+            return str(datetime.date(year, months * (n - 1) + 1, 1))
+        if unit == "w" and 1 <= n <= 52:  # Stata's, of which the first starts with the year
+            return str(datetime.date(year, 1, 1) + datetime.timedelta(weeks=n - 1))
+        return str(datetime.date.fromisocalendar(year, n, int(parts.get("weekday", 1))))
+    except ValueError:
+        return None
+
+
+def _full_year(digits: str) -> int:
+    return int(digits) + (0 if len(digits) == 4 else 2000 if int(digits) < 69 else 1900)
 
 
 def _timestamps(cells: Sequence[str | None], pattern: str) -> pd.Series:
+    if re.search("%[UVW]", pattern) and not re.search("%[aAuwd]", pattern):
+        cells, pattern = [f"{cell} 1" for cell in cells], f"{pattern} %u"  # a week needs a day
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about the parser that pandas falls back on
         try:

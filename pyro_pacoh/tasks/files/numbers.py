@@ -4,6 +4,8 @@ import contextlib
 import re
 from collections.abc import Sequence
 
+import numpy as np
+
 _SYMBOLS = re.compile("US\\$|R\\$|CHF|EUR|USD|GBP|[$€£¥₹₩₽%]")
 _LOOKALIKES = str.maketrans("−–‒\u00a0\u202f\u2009’，．", "---   ',.")
 _PLAIN = re.compile(r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|inf(?:inity)?)", re.IGNORECASE)
@@ -18,6 +20,10 @@ def _grouped(marks: str) -> re.Pattern[str]:
 
 
 _GROUPED = {".": _grouped(","), ",": _grouped(".")}
+# A fraction that cannot be a group of thousands.
+_FRACTION = {
+    mark: re.compile(rf"[-+]?(?![1-9]\d{{0,2}}[{mark}]\d{{3}} *$)\d*[{mark}]\d") for mark in ".,"
+}
 
 
 def parse_number(text: str, decimal: str) -> float | None:
@@ -59,6 +65,20 @@ def parse_numbers(cells: Sequence[str | float], decimal: str) -> list[float] | N
             return None
         numbers.append(number)
     return numbers
+
+
+def shows_mark(texts: Sequence[str], mark: str) -> bool:
+    """Whether one of the numbers has `mark` where it can only be a decimal mark."""
+    return any(map(_FRACTION[mark].match, texts))
+
+
+def could_be_thousands(values: np.ndarray, may_be_foreign: bool) -> bool:
+    """Whether numbers that were read with a decimal mark need a look at their text."""
+    if values.dtype.kind != "f":
+        return False
+    sizes = np.abs(values)
+    has_hundreds = (sizes[sizes == np.rint(sizes)] >= 100).any()  # such as 950 beside 1.200
+    return may_be_foreign or bool(has_hundreds and not (sizes >= 1000).any())
 
 
 def is_number(cell: str | float) -> bool:

@@ -1,11 +1,16 @@
 """Writing a table so that a spreadsheet shows its text as text."""
 
+import datetime
 import io
+import math
 import os
 import re
+from decimal import Decimal
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from ...errors import InputError, require
@@ -65,11 +70,7 @@ def _workbook(frame: pd.DataFrame) -> bytes:
     def written(value: Any) -> Any:
         if pd.isna(value) is True or (isinstance(value, str) and not value):
             return None
-        if (
-            isinstance(value, str | bytes)
-            or not pd.api.types.is_scalar(value)
-            or getattr(value, "tzinfo", None)
-        ):
+        if not _fits_a_cell(value):
             text = openpyxl.cell.cell.ILLEGAL_CHARACTERS_RE.sub("\ufffd", str(value))
             cell = openpyxl.cell.WriteOnlyCell(sheet, text)
             cell.data_type, cell.number_format = "s", "@"
@@ -81,6 +82,17 @@ def _workbook(frame: pd.DataFrame) -> bytes:
     data = io.BytesIO()
     book.save(data)
     return data.getvalue()
+
+
+def _fits_a_cell(value: Any) -> bool:
+    """Whether a sheet holds `value` as it is. It keeps 15 digits, and knows no time zones."""
+    if isinstance(value, Integral):
+        return abs(int(value)) < 10**15
+    if isinstance(value, Decimal):
+        return len(value.as_tuple().digits) <= 15
+    if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
+        return getattr(value, "tzinfo", None) is None
+    return isinstance(value, Real | np.bool_) and math.isfinite(value)
 
 
 def _parquet(frame: pd.DataFrame) -> bytes:
