@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..model.gaussian.semiseparable import Generators
 from ..parts import Points, Sizes, Tree
-from .kernels import Kernel, both
+from .kernels import Featured, Kernel, both
 from .means import Mean
 from .terms import Term, design, scales
 
@@ -29,7 +30,7 @@ class Additive(Mean):
 
 
 @dataclass(frozen=True, repr=False)
-class Varying(Kernel):
+class Varying(Featured):
     """Each task has its own coefficients for these terms, independent and of learned spreads.
 
     If `tied`, the coefficients of one term, such as a category's levels, have one spread.
@@ -42,19 +43,18 @@ class Varying(Kernel):
         medians = [term.scale for term in self.terms] if self.tied else scales(self.terms)
         return {"amplitude": sizes.positive(medians, 1.5, len(medians))}
 
-    def __call__(self, values: Tree, a: Points, b: Points) -> Tensor:
+    def features(self, values: Tree, points: Points) -> Tensor:
         spread = values["amplitude"]
         if self.tied:
             spread = spread[[i for i, term in enumerate(self.terms) for _ in range(term.size)]]
-        u, v = both(lambda points: design(self.terms, points.x) * spread, a, b)
-        return u @ v.mT
+        return design(self.terms, points.x) * spread
 
     def __repr__(self) -> str:
         return f"Varying({_formula(self.terms)})"
 
 
 @dataclass(frozen=True)
-class Factor(Kernel):
+class Factor(Featured):
     """ψ(x) ψ(x′): each task has its own multiple of one learned `shape`."""
 
     shape: Mean
@@ -62,9 +62,8 @@ class Factor(Kernel):
     def hyper_prior(self, sizes: Sizes) -> Tree:
         return self.shape.hyper_prior(sizes)
 
-    def __call__(self, values: Tree, a: Points, b: Points) -> Tensor:
-        u, v = both(lambda points: self.shape(values, points)[..., None], a, b)
-        return u * v.mT
+    def features(self, values: Tree, points: Points) -> Tensor:
+        return self.shape(values, points)[..., None]
 
 
 @dataclass(frozen=True)
@@ -92,11 +91,7 @@ class Serial(Kernel):
         return tree | ({"clock": self.clock.hyper_prior(sizes)} if self.clock else {})
 
     def __call__(self, values: Tree, a: Points, b: Points) -> Tensor:
-        def elapsed(points: Points) -> Tensor:
-            time = points.x[..., self.position] - self.start
-            return (time + self.clock(values["clock"], points) if self.clock else time)[..., None]
-
-        s, t = both(elapsed, a, b)
+        s, t = both(lambda points: self._elapsed(values, points)[..., None], a, b)
         gap = (s - t.mT).abs()
         rough, smooth, walk = values["amplitude"].square().unbind()
         rate, smooth_rate = values["lengthscale"].reciprocal().unbind()
@@ -107,6 +102,22 @@ class Serial(Kernel):
             correlation = (gap.square() * (smooth_rate.square() / -2)).exp()
         walked = s.abs() + t.mT.abs() - gap
         return rough * (gap * -rate).exp() + smooth * correlation + walk / 2 * walked
+
+    def generators(self, values: Tree, points: Points) -> Generators | None:
+        if not self.local_trend:
+            return None
+        time, (rough, smooth, walk) = self._elapsed(values, points), values["amplitude"].unbind()
+        rate, smooth_rate = values["lengthscale"].reciprocal().unbind()
+        parts = [
+            Generators.of_matern(time, rate, is_smooth=False).scaled(rough),
+            Generators.of_matern(time, smooth_rate, is_smooth=True).scaled(smooth),
+            Generators.of_walk(time).scaled(walk),
+        ]
+        return Generators.of_sum(parts)
+
+    def _elapsed(self, values: Tree, points: Points) -> Tensor:
+        time = points.x[..., self.position] - self.start
+        return time + self.clock(values["clock"], points) if self.clock else time
 
 
 @dataclass(frozen=True)
@@ -121,11 +132,15 @@ class Scaled(Kernel):
         return self.kernel.hyper_prior(sizes) | own
 
     def __call__(self, values: Tree, a: Points, b: Points) -> Tensor:
-        def amplitude(points: Points) -> Tensor:
-            return self.log_amplitude(values["log_amplitude"], points).exp()[..., None]
-
-        u, v = both(amplitude, a, b)
+        u, v = both(lambda points: self._amplitude(values, points)[..., None], a, b)
         return u * v.mT * self.kernel(values, a, b)
+
+    def generators(self, values: Tree, points: Points) -> Generators | None:
+        found = self.kernel.generators(values, points)
+        return found and found.scaled(self._amplitude(values, points))
+
+    def _amplitude(self, values: Tree, points: Points) -> Tensor:
+        return self.log_amplitude(values["log_amplitude"], points).exp()
 
 
 def _formula(terms: tuple[Term, ...]) -> str:

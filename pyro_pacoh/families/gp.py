@@ -131,8 +131,9 @@ class GP(GaussianPrior):
         points, factor = Points(inputs, features), None
         if self.log_noise and "log_noise" in values:
             factor = self.log_noise(values["log_noise"], points).exp()
-        kernel = partial(self.kernel, values["kernel"])
-        return Dense(self.mean(values["mean"], points), Points(x, features), kernel), factor
+        mean, kernel = self.mean(values["mean"], points), partial(self.kernel, values["kernel"])
+        generators = partial(self.kernel.generators, values["kernel"])
+        return Dense(mean, Points(x, features), kernel, generators=generators), factor
 
     def functions(self, phi: Sites, rows: Batch) -> Prior:
         """All functions as one process in `layout`, and the likelihood's values.

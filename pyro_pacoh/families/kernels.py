@@ -12,13 +12,14 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import ClassVar, TypeVar
 
 import torch
 from torch import Tensor
 
 from ..errors import InputError
+from ..model.gaussian.semiseparable import Generators
 from ..parts import Points, Sizes, Tree, check_part, check_scales, merged, numbered
 from ..settings import Settings, check_count
 from .networks import Head, Network
@@ -26,6 +27,7 @@ from .networks import Head, Network
 __all__ = [
     "Columns",
     "Constant",
+    "Featured",
     "Kernel",
     "Learned",
     "Linear",
@@ -58,6 +60,15 @@ class Kernel(Settings, ABC):
     def __call__(self, values: Tree, a: Points, b: Points) -> Tensor:
         """The covariances, (..., n, m), between `a.x` (..., n, d) and `b.x` (..., m, d)."""
 
+    def generators(self, values: Tree, points: Points) -> Generators | None:
+        """The same covariances in a form that makes long tasks linear in time, if there is one."""
+        return None
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if vars(cls).keys() & {"__call__", "correlation"} and "generators" not in vars(cls):
+            cls.generators = Kernel.generators  # type: ignore[method-assign]  # of another kernel
+
     def __add__(self, other: "Kernel") -> "Kernel":
         return Sum.of(self, other)
 
@@ -69,6 +80,21 @@ def both(function: Callable[[Points], T], a: Points, b: Points) -> tuple[T, T]:
     """`function` of both sets of points, which in training are one and the same."""
     first = function(a)
     return first, first if b is a else function(b)
+
+
+class Featured(Kernel):
+    """Φ(x)·Φ(x′): each task has its own standard normal weight for each of some features Φ."""
+
+    @abstractmethod
+    def features(self, values: Tree, points: Points) -> Tensor:
+        """Φ, of shape (..., n, rank)."""
+
+    def __call__(self, values: Tree, a: Points, b: Points) -> Tensor:
+        u, v = both(partial(self.features, values), a, b)
+        return u @ v.mT
+
+    def generators(self, values: Tree, points: Points) -> Generators | None:
+        return Generators.of_features(self.features(values, points))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,6 +165,13 @@ class Matern(_Stationary):
             return decay
         return decay * (1 + r if self.smoothness == 1.5 else 1 + r + r.square() / 3)
 
+    def generators(self, values: Tree, points: Points) -> Generators | None:
+        if points.x.shape[-1] != 1 or self.smoothness == 2.5:
+            return None
+        rate = math.sqrt(2 * self.smoothness) / values["lengthscale"].reshape(())
+        found = Generators.of_matern(points.x[..., 0], rate, self.smoothness == 1.5)
+        return found.scaled(values["amplitude"])
+
 
 @dataclass(frozen=True)
 class Periodic(Kernel):
@@ -173,7 +206,7 @@ class Periodic(Kernel):
 
 
 @dataclass(frozen=True)
-class Linear(Kernel):
+class Linear(Featured):
     """s₀² + Σ_j s_j² x_j x′_j: each task has an intercept and slopes of its own.
 
     s₀ has the median `amplitude`, and each s_j that over √d.
@@ -191,16 +224,12 @@ class Linear(Kernel):
         medians = [self.amplitude] * self.intercept + slopes
         return {"amplitude": sizes.positive(medians, self.spread, len(medians))}
 
-    def __call__(self, values: Tree, a: Points, b: Points) -> Tensor:
-        def scaled(points: Points) -> Tensor:
-            return (points.with_intercept() if self.intercept else points.x) * values["amplitude"]
-
-        u, v = both(scaled, a, b)
-        return u @ v.mT
+    def features(self, values: Tree, points: Points) -> Tensor:
+        return (points.with_intercept() if self.intercept else points.x) * values["amplitude"]
 
 
 @dataclass(frozen=True)
-class Constant(Kernel):
+class Constant(Featured):
     """amplitude²: each task has a level of its own."""
 
     amplitude: float = 0.35
@@ -212,12 +241,14 @@ class Constant(Kernel):
     def hyper_prior(self, sizes: Sizes) -> Tree:
         return {"amplitude": sizes.positive(self.amplitude, self.spread)}
 
-    def __call__(self, values: Tree, a: Points, b: Points) -> Tensor:
-        return values["amplitude"].square().expand(*a.x.shape[:-1], b.x.shape[-2])
+    def features(self, values: Tree, points: Points) -> Tensor:
+        return values["amplitude"].expand(*points.x.shape[:-1], 1)
 
 
 @dataclass(frozen=True)
 class _Wrapper(Kernel):
+    """a(x) · kernel(g(x), g(x′)) · a(x′), for other `inputs` g and any `amplitude` a."""
+
     kernel: Kernel
 
     def __post_init__(self) -> None:
@@ -226,6 +257,22 @@ class _Wrapper(Kernel):
     @property
     def name(self) -> str:
         return self.kernel.name
+
+    def inputs(self, values: Tree, points: Points) -> Tensor:
+        return points.x
+
+    def amplitude(self, values: Tree, points: Points) -> Tensor | None:
+        return None
+
+    def __call__(self, values: Tree, a: Points, b: Points) -> Tensor:
+        matrix = self.kernel(values, *both(lambda p: p._replace(x=self.inputs(values, p)), a, b))
+        u, v = both(partial(self.amplitude, values), a, b)
+        return matrix if u is None or v is None else u[..., None] * v[..., None, :] * matrix
+
+    def generators(self, values: Tree, points: Points) -> Generators | None:
+        found = self.kernel.generators(values, points._replace(x=self.inputs(values, points)))
+        amplitude = self.amplitude(values, points)
+        return found if found is None or amplitude is None else found.scaled(amplitude)
 
 
 @dataclass(frozen=True)
@@ -248,9 +295,8 @@ class Columns(_Wrapper):
             )
         return self.kernel.hyper_prior(sizes.with_inputs(len(self.positions)))
 
-    def __call__(self, values: Tree, a: Points, b: Points) -> Tensor:
-        chosen = both(lambda points: points._replace(x=points.x[..., list(self.positions)]), a, b)
-        return self.kernel(values, *chosen)
+    def inputs(self, values: Tree, points: Points) -> Tensor:
+        return points.x[..., list(self.positions)]
 
 
 @dataclass(frozen=True)
@@ -273,9 +319,8 @@ class Learned(_Wrapper):
         own = {"feature_weights": Head(self.features, self.scale, self.network).hyper_prior(sizes)}
         return merged(self.kernel.hyper_prior(sizes.with_inputs(self.features)), own)
 
-    def __call__(self, values: Tree, a: Points, b: Points) -> Tensor:
-        head, weights = Head(self.features, self.scale, self.network), values["feature_weights"]
-        return self.kernel(values, *both(lambda p: p._replace(x=head(weights, p)), a, b))
+    def inputs(self, values: Tree, points: Points) -> Tensor:
+        return Head(self.features, self.scale, self.network)(values["feature_weights"], points)
 
 
 @dataclass(frozen=True)
@@ -292,9 +337,8 @@ class Warped(_Wrapper):
         own = {"warp_weights": Head(sizes.inputs, self.scale).hyper_prior(sizes)}
         return merged(self.kernel.hyper_prior(sizes), own)
 
-    def __call__(self, values: Tree, a: Points, b: Points) -> Tensor:
-        weights = values["warp_weights"]
-        return self.kernel(values, *both(lambda p: p._replace(x=p.x + p.features @ weights), a, b))
+    def inputs(self, values: Tree, points: Points) -> Tensor:
+        return points.x + points.features @ values["warp_weights"]
 
 
 @dataclass(frozen=True)
@@ -311,9 +355,8 @@ class Modulated(_Wrapper):
         own = {"amplitude_weights": Head(1, self.scale).hyper_prior(sizes)}
         return merged(self.kernel.hyper_prior(sizes), own)
 
-    def __call__(self, values: Tree, a: Points, b: Points) -> Tensor:
-        u, v = both(lambda points: (points.features @ values["amplitude_weights"]).exp(), a, b)
-        return u * v.mT * self.kernel(values, a, b)
+    def amplitude(self, values: Tree, points: Points) -> Tensor:
+        return (points.features @ values["amplitude_weights"]).exp()[..., 0]
 
 
 @dataclass(frozen=True, repr=False)
@@ -343,6 +386,9 @@ class Sum(_Combination):
     """What `+` makes."""
 
     _combine = torch.add
+
+    def generators(self, values: Tree, points: Points) -> Generators | None:
+        return Generators.of_sum([t.generators(values[name], points) for name, t in self._named()])
 
     def __repr__(self) -> str:
         return " + ".join(map(repr, self.terms))

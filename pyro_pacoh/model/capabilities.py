@@ -37,6 +37,7 @@ class Capabilities:
         ordered_by: the input by which rows were sorted, if the model takes them as a sequence.
         evidence: how a user's code is solved: as a Gaussian program that is "declared" or
             "probed", or else by "importance" or "prior" sampling.
+        learned_centring: the degrees of centring of `LocScaleReparam` that are part of φ.
         predicts: "point" for a loss that returns its prediction; "joint" for one distribution
             over all points.
         cannot_predict: the reason, if the model can only be fitted and adapted.
@@ -67,6 +68,7 @@ class Capabilities:
     task_axes: Mapping[str, int] | None = None
     ordered_by: int | None = None
     evidence: str | None = None
+    learned_centring: tuple[str, ...] = ()
     predicts: str = "distribution"
     cannot_predict: str | None = None
     support: Mapping[str, Any] | None = None

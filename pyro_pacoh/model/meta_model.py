@@ -268,8 +268,9 @@ class MetaModel(Model):
                 if self.data.capabilities.likelihood_has_parameters:
                     self._code.likelihood(hypothesis, x, y, **extras)
         # LocScaleReparam's degree of centring leaves the evidence as it is, so it stays fixed.
-        sites = {*hyper.latent, *own.latent} if self.data.capabilities.evidence else set()
+        sites = {*hyper.latent, *own.latent}
         fixed = {site.replace("_decentered", "_centered") for site in sites}
+        fixed -= set(self.data.capabilities.learned_centring)
         return {name: each for name, each in found.unknown.items() if name not in fixed}
 
     def inspect(self, tasks: Tasks) -> DataSpec:

@@ -15,9 +15,11 @@ from torch import Tensor
 
 from ...parts import Points
 from ...runtime.batching import is_batching
+from .semiseparable import Generators
 
 _MOST_POINTS_IN_ONE_BLOCK, _ROWS_IN_A_BLOCK = 512, 96
 _FEW_FEATURES = 8
+_MOST_POINTS_UNFILTERED = 256
 
 
 class Update(NamedTuple):
@@ -26,7 +28,7 @@ class Update(NamedTuple):
     E exp(−½ Σ w (y − f)²) = exp(−(log_det + quadratic)/2) under the prior.
     """
 
-    root: Tensor  # the Cholesky factor of I + √W K √W, or of I + Φᵀ W Φ
+    root: Tensor  # the Cholesky factor of I + √W K √W, or of I + Φᵀ W Φ; empty for a filter
     whitened: Tensor  # (..., rank, 1)
     weights: Tensor  # √w, (..., m, 1)
     quadratic: Tensor  # rᵀ (K + W⁻¹)⁻¹ r
@@ -222,7 +224,9 @@ class LowRank(Process):
 
 @dataclass(frozen=True, eq=False)
 class Dense(Process):
-    """A prior given by a `kernel` between sets of points, plus any `features`. Cubic in m.
+    """A prior given by a `kernel` between sets of points, plus any `features`.
+
+    It is cubic in m, unless the kernel has `generators`: then a filter takes the place of a root.
 
     If `stacked`, the kernel is that of several functions: its matrix has an axis for independent
     functions before its last two, and an entry for each correlated function at each point.
@@ -233,6 +237,7 @@ class Dense(Process):
     features: Tensor | None = None
     stacked: bool = False
     wants_gradient: bool = field(default_factory=torch.is_grad_enabled)
+    generators: Callable[[Points], Generators | None] | None = None
 
     @cached_property
     def covariance(self) -> Tensor:
@@ -265,6 +270,11 @@ class Dense(Process):
 
     def update(self, y: Tensor, precision: Tensor, row_features: Tensor | None = None) -> Update:
         weights = _root_of(precision)
+        if row_features is None and self._filter:
+            residual = weights * (y - self.mean)[..., None]
+            whitened, log_det = self._filter.scaled(weights[..., 0]).whiten(residual)
+            quadratic = whitened.square().sum((-2, -1))
+            return Update(whitened[..., :0, :0], whitened, weights, quadratic, log_det)
         is_large = weights.shape[-2] > _MOST_POINTS_IN_ONE_BLOCK and row_features is None
         if is_large and not (self.wants_gradient or self.stacked or is_batching()):
             root = self._lower_triangle(weights)
@@ -299,9 +309,23 @@ class Dense(Process):
     def factored(self) -> LowRank:
         return LowRank(self.mean, jittered_root(self.covariance))
 
+    def whiten(self, update: Update, columns: Tensor) -> Tensor:
+        """L⁻¹ `columns`, for the L that made `update.whitened`."""
+        if update.root.shape[-1] or not self._filter:
+            return _solve(update.root, columns)
+        return self._filter.scaled(update.weights[..., 0]).whiten(columns)[0]
+
+    @cached_property
+    def _filter(self) -> Generators | None:
+        if not self.generators or self.points.x.shape[-2] <= _MOST_POINTS_UNFILTERED:
+            return None
+        added = [] if self.features is None else [Generators.of_features(self.features)]
+        with torch.set_grad_enabled(self.wants_gradient):
+            return Generators.of_sum([self.generators(self.points), *added])
+
     def _project(self, update: Update, query: Self) -> tuple[Tensor, Tensor]:
         cross = self.covariance if query is self else self._cross(query)
-        basis = _solve(update.root, update.weights * cross)
+        basis = self.whiten(update, update.weights * cross)
         return query.mean + (basis * update.whitened).sum(-2), basis
 
     def _lower_triangle(self, weights: Tensor) -> Tensor:
