@@ -147,6 +147,8 @@ def _type_facts(manifest: Manifest, arrays: Arrays) -> None:
         name = re.sub(r"^state\.", "network_state/", re.sub("^pooled/", "pooled_levels/", name))
         return re.sub(r"^(bmaml|fpacoh|mlap)\.", "", name)
 
+    if not is_ready and "evidence" not in facts:  # format 1 learned LocScaleReparam's centring
+        facts["learned_centring"] = [n for n, _ in manifest["sites"] if n.endswith("_centered")]
     flags = {each.name for each in fields(Capabilities)}
     manifest["capabilities"] = {"dict": {k: v for k, v in facts.items() if k in flags}}
     manifest["statistics"] = {"dict": {renamed(k): v for k, v in facts.items() if k not in flags}}

@@ -23,13 +23,14 @@ from ...runtime.batching import over_rows
 from ...runtime.tracing import Sites
 from ...tasks import Batch
 from ..predictive import Adapted, Mixture, Statistic
-from .processes import Update, jittered_root
+from .processes import MOST_POINTS_UNFILTERED, Update, jittered_root
 from .program import MOST_POINTS, GaussianProgram, TaskPrior
 from .shared_noise import SharedNoise, joint_log_prob
 
 # The matrix entries worked on at once. Beyond it, priors and query points take turns.
 _ENTRIES_AT_ONCE = 2**22
 _ENTRIES_TO_KEEP = 2**26  # 12 priors of 2,300 points
+_ROWS_FOR_A_FILTER = 32  # it takes about as much memory as so many rows of the matrix
 
 
 class Observed(NamedTuple):
@@ -290,7 +291,12 @@ def _entries(program: GaussianProgram, rows: Batch, phis: Sites) -> int:
     """Those of one covariance matrix for each prior and task."""
     tasks, points = rows.mask.shape
     side = points * program.structure.layout.points_a_row
-    return len(next(iter(phis.values()))) * tasks * side**2
+    width = (
+        _ROWS_FOR_A_FILTER
+        if program.structure.is_filtered and side > MOST_POINTS_UNFILTERED
+        else side
+    )
+    return len(next(iter(phis.values()))) * tasks * side * width
 
 
 @dataclass(frozen=True, eq=False)

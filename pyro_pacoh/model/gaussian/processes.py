@@ -19,7 +19,7 @@ from .semiseparable import Generators
 
 _MOST_POINTS_IN_ONE_BLOCK, _ROWS_IN_A_BLOCK = 512, 96
 _FEW_FEATURES = 8
-_MOST_POINTS_UNFILTERED = 256
+MOST_POINTS_UNFILTERED = 256
 
 
 class Update(NamedTuple):
@@ -315,9 +315,14 @@ class Dense(Process):
             return _solve(update.root, columns)
         return self._filter.scaled(update.weights[..., 0]).whiten(columns)[0]
 
+    @property
+    def has_generators(self) -> bool:
+        """Whether a long task would be filtered."""
+        return bool(self.generators and self.generators(self.points))
+
     @cached_property
     def _filter(self) -> Generators | None:
-        if not self.generators or self.points.x.shape[-2] <= _MOST_POINTS_UNFILTERED:
+        if not self.generators or self.points.x.shape[-2] <= MOST_POINTS_UNFILTERED:
             return None
         added = [] if self.features is None else [Generators.of_features(self.features)]
         with torch.set_grad_enabled(self.wants_gradient):

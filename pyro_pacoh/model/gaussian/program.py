@@ -89,6 +89,7 @@ class Structure(NamedTuple):
     layout: Layout
     is_conjugate: bool
     is_dense: bool
+    is_filtered: bool  # a long task is conditioned without its covariance matrix
     has_head: bool  # f is linear in part of a site of independent weights
     has_outer: bool
     has_scale: bool
@@ -178,12 +179,13 @@ class GaussianProgram(ABC):
         """From one run on a made-up task."""
         with torch.no_grad(), validation(False):
             prior = self.read(RunTypical().call(self.model.hyper_prior), self.model.data.example)
-            functions = prior.functions
+            functions, own = prior.functions, prior.functions.own
             return Structure(
                 prior.likelihood,
                 functions.layout,
                 prior.is_conjugate,
-                isinstance(functions.own, Dense) or self.continues_context,
+                isinstance(own, Dense) or self.continues_context,
+                prior.is_conjugate and isinstance(own, Dense) and own.has_generators,
                 prior.coordinates.has_head,
                 bool(prior.coordinates.outer.any()),
                 prior.df is not None,
