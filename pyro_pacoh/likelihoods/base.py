@@ -17,7 +17,7 @@ from ..parts import Sizes, Tree
 from ..settings import Settings
 from ..tasks import Scaling, Schema, Tasks
 from ..tasks.batch import MEASURES
-from .quadrature import expected_derivatives, normal_grid, weighted_sum
+from .quadrature import expected_derivatives
 from .tails import log_tail
 from .warps import Warp, Warped
 
@@ -86,14 +86,11 @@ class Likelihood(Settings, ABC):
 
     def warped_log_prob(self, values: Tree, f: Tensor, warped: Tensor) -> Tensor:
         """`log_prob` of g(y)."""
-        found = self.density(values, f, warped)
+        fn = self.unwarped(values, f)
+        found = fn.log_prob(warped)
         if (side := values.get("censored")) is None:
             return found
-        return found.where(side == 0, log_tail(self.unwarped(values, f), warped, side > 0))
-
-    def density(self, values: Tree, f: Tensor, y: Tensor) -> Tensor:
-        """The log density of `unwarped`. torch's would work out its constant anew for each f."""
-        return self.unwarped(values, f).log_prob(y)
+        return found.where(side == 0, log_tail(fn, warped, side > 0))
 
     def to_targets(self, values: Tree, fn: Distribution) -> Distribution:
         """The distribution of y, from that of g(y)."""
@@ -223,6 +220,8 @@ class Expectation(NamedTuple):
 class Smooth(Likelihood):
     """A likelihood with one f for each target, for which a Gaussian posterior is a close one."""
 
+    is_log_concave: ClassVar[bool] = False
+
     @abstractmethod
     def peak(self, values: Tree, y: Tensor) -> tuple[Tensor, Tensor]:
         """Roughly where one (warped) target puts f, and with what precision."""
@@ -231,22 +230,8 @@ class Smooth(Likelihood):
         """What a natural-gradient step needs of a (warped) target, for f ~ N(mean, variance)."""
         values, y = {name: value.double() for name, value in values.items()}, y.double()
         found = expected_derivatives(lambda f: self.warped_log_prob(values, f, y), mean, variance)
-        return Expectation(found[0], found[1], -found[2])
-
-
-class WithDerivatives(Smooth):
-    """A smooth likelihood whose derivatives are cheaper than its density."""
-
-    @abstractmethod
-    def slope_and_curvature(self, values: Tree, y: Tensor, f: Tensor) -> tuple[Tensor, Tensor]:
-        """∂ℓ/∂f of the log density ℓ, and −∂²ℓ/∂f² or a positive approximation of it."""
-
-    def expectation(self, values: Tree, y: Tensor, mean: Tensor, variance: Tensor) -> Expectation:
-        if "censored" in values:
-            return super().expectation(values, y, mean, variance)
-        nodes, weights = normal_grid(mean, variance)
-        slope, curvature = self.slope_and_curvature(values, y, nodes)
-        return Expectation(None, weighted_sum(weights, slope), weighted_sum(weights, curvature))
+        is_stable = self.is_log_concave and "censored" not in values
+        return Expectation(None if is_stable else found[0], found[1], -found[2])
 
 
 class _Recorded(dist.TorchDistribution):

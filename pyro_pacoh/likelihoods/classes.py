@@ -10,14 +10,14 @@ from torch.distributions import Distribution
 from ..errors import InputError
 from ..parts import Tree
 from ..tasks import Schema, Tasks
-from .base import Likelihood, WithDerivatives
+from .base import Likelihood, Smooth
 
 
 @dataclass(frozen=True)
-class Bernoulli(WithDerivatives):
+class Bernoulli(Smooth):
     """Two classes, or zeros and ones, with the log odds f."""
 
-    takes_classes = True
+    takes_classes = is_log_concave = True
     link = "the log odds that {target} is {last}"
 
     def unwarped(self, values: Tree, f: Tensor) -> Distribution:
@@ -30,10 +30,6 @@ class Bernoulli(WithDerivatives):
 
     def peak(self, values: Tree, y: Tensor) -> tuple[Tensor, Tensor]:
         return 4 * y - 2, torch.full_like(y, 0.25)
-
-    def slope_and_curvature(self, values: Tree, y: Tensor, f: Tensor) -> tuple[Tensor, Tensor]:
-        probability = f.sigmoid()
-        return y - probability, probability * (1 - probability)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 import pyro.distributions as dist
-import torch
 from torch import Tensor
 from torch.distributions import Distribution
 from torch.nn.functional import softplus
@@ -12,13 +11,14 @@ from torch.nn.functional import softplus
 from ..errors import ModelError
 from ..parts import Sizes, Tree, check_scales
 from ..tasks import Schema, Tasks
-from .base import MOST_LOG, Likelihood, WithDerivatives, column_means, measures_of
+from .base import MOST_LOG, Likelihood, Smooth, column_means, measures_of
 
 
-class Counts(WithDerivatives):
+class Counts(Smooth):
     """Whole numbers from 0 up."""
 
     filler = 0.0
+    is_log_concave = True
     link = "the logarithm of the mean {target}{per}"
 
     @property
@@ -54,23 +54,39 @@ def _rate(values: Tree, f: Tensor) -> Tensor:
     return _log_mean(values, f).clamp(-MOST_LOG, MOST_LOG).exp()
 
 
+# torch's own classes work out a density's constant anew at each of a quadrature's nodes.
+
+
+class _Poisson(dist.Poisson):
+    def log_prob(self, y: Tensor) -> Tensor:
+        return y * self.rate.log() - self.rate - (y + 1).lgamma()
+
+
+class _NegativeBinomial(dist.NegativeBinomial):
+    def log_prob(self, y: Tensor) -> Tensor:
+        count = self.total_count
+        count = count[tuple(slice(None if stride else 1) for stride in count.stride())]
+        constant = (y + count).lgamma() - count.lgamma() - (y + 1).lgamma()
+        return y * self.logits - (y + count) * softplus(self.logits, threshold=MOST_LOG) + constant
+
+
+class _Binomial(dist.Binomial):
+    def log_prob(self, y: Tensor) -> Tensor:
+        count = self.total_count
+        count = count[tuple(slice(None if stride else 1) for stride in count.stride())]
+        constant = (count + 1).lgamma() - (y + 1).lgamma() - (count - y + 1).lgamma()
+        return y * self.logits - count * softplus(self.logits, threshold=MOST_LOG) + constant
+
+
 @dataclass(frozen=True)
 class Poisson(Counts):
     """Counts with the mean exposure · exp f."""
 
     def unwarped(self, values: Tree, f: Tensor) -> Distribution:
-        return dist.Poisson(_rate(values, f))
-
-    def density(self, values: Tree, f: Tensor, y: Tensor) -> Tensor:
-        log_rate = _log_mean(values, f).clamp(-MOST_LOG, MOST_LOG)
-        return y * log_rate - log_rate.exp() - (y + 1).lgamma()
+        return _Poisson(_rate(values, f))
 
     def peak(self, values: Tree, y: Tensor) -> tuple[Tensor, Tensor]:
         return (y + 0.5).log() - log_exposure(values), y + 0.5
-
-    def slope_and_curvature(self, values: Tree, y: Tensor, f: Tensor) -> tuple[Tensor, Tensor]:
-        rate = _rate(values, f)
-        return y - rate, rate
 
     def alternatives(self) -> list[Likelihood]:
         return [NegativeBinomial()]
@@ -96,23 +112,11 @@ class NegativeBinomial(Counts):
 
     def unwarped(self, values: Tree, f: Tensor) -> Distribution:
         count, log_mean = values["concentration"], _log_mean(values, f).clamp(max=MOST_LOG)
-        return dist.NegativeBinomial(count, logits=log_mean - count.log())
-
-    def density(self, values: Tree, f: Tensor, y: Tensor) -> Tensor:
-        count = values["concentration"]
-        logits, total = _log_mean(values, f).clamp(max=MOST_LOG) - count.log(), y + count
-        constant = total.lgamma() - count.lgamma() - (y + 1).lgamma()
-        return y * logits - total * softplus(logits, threshold=MOST_LOG) + constant
+        return _NegativeBinomial(count, logits=log_mean - count.log())
 
     def peak(self, values: Tree, y: Tensor) -> tuple[Tensor, Tensor]:
         precision = 1 / (1 / (y + 0.5) + 1 / values["concentration"])
         return (y + 0.5).log() - log_exposure(values), precision
-
-    def slope_and_curvature(self, values: Tree, y: Tensor, f: Tensor) -> tuple[Tensor, Tensor]:
-        count = values["concentration"]
-        share = (f - (count.log() - log_exposure(values))).sigmoid()
-        expected = (y + count) * share
-        return y - expected, torch.addcmul(expected, expected, share, value=-1)
 
 
 @dataclass(frozen=True)
@@ -138,16 +142,11 @@ class Binomial(Counts):
         return {"overdispersion": sizes.positive(0.25, 1.0)} if self.overdispersed else {}
 
     def unwarped(self, values: Tree, f: Tensor) -> Distribution:
-        return dist.Binomial(values["trials"], logits=f)
+        return _Binomial(values["trials"], logits=f)
 
     def peak(self, values: Tree, y: Tensor) -> tuple[Tensor, Tensor]:
         successes, failures = y + 0.5, (values["trials"] - y).clamp(min=0) + 0.5
         return (successes / failures).log(), 1 / (1 / successes + 1 / failures)
-
-    def slope_and_curvature(self, values: Tree, y: Tensor, f: Tensor) -> tuple[Tensor, Tensor]:
-        probability = f.sigmoid()
-        expected = values["trials"] * probability
-        return y - expected, expected * (1 - probability)
 
     @property
     def measures(self) -> Collection[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import Any
 
 import pyro.distributions as dist
 from torch import Tensor
@@ -10,7 +11,8 @@ from torch.distributions import Distribution
 from ..errors import InputError, ModelError
 from ..parts import Sizes, Tree, check_part, check_scales
 from ..tasks import Scaling, Tasks
-from .base import Likelihood, Smooth, WithDerivatives, column_means
+from .base import Expectation, Likelihood, Smooth, column_means
+from .quadrature import normal_grid, weighted_sum
 from .warps import Log, Positive, Warp
 
 
@@ -90,7 +92,7 @@ class Gaussian(_Noise):
 
 
 @dataclass(frozen=True)
-class StudentT(_Noise, WithDerivatives):
+class StudentT(_Noise):
     """Heavy-tailed noise, which outliers hardly move. The other arguments are `Gaussian`'s.
 
     Args:
@@ -114,8 +116,12 @@ class StudentT(_Noise, WithDerivatives):
     def unwarped(self, values: Tree, f: Tensor) -> Distribution:
         return dist.StudentT(2 + values["df_above_2"], f, self.scale(values))
 
-    def slope_and_curvature(self, values: Tree, y: Tensor, f: Tensor) -> tuple[Tensor, Tensor]:
-        # The true curvature turns negative at outliers. This weight has the same expectation.
-        df, residual = 2 + values["df_above_2"], y - f
-        weight = (df + 1) / (df * self.scale(values).square() + residual.square())
-        return weight * residual, weight * ((df + 1) / (df + 3))
+    def expectation(self, values: Tree, y: Tensor, mean: Tensor, variance: Tensor) -> Expectation:
+        """The true curvature turns negative at outliers. The EM weight has the same mean."""
+        if "censored" in values:
+            return super().expectation(values, y, mean, variance)
+        nodes, weights = normal_grid(mean, variance)
+        fn: Any = self.unwarped(values, mean)
+        weight = (fn.df + 1) / (fn.df * fn.scale.square() + (y - nodes).square())
+        slope, curvature = (weighted_sum(weights, each) for each in (weight * (y - nodes), weight))
+        return Expectation(None, slope, curvature * (fn.df + 1) / (fn.df + 3))

@@ -16,7 +16,7 @@ from ..errors import InputError, ModelError
 from ..parts import Sizes, Tree, check_scales
 from ..settings import check_count
 from ..tasks import Schema, Tasks
-from .base import WithDerivatives, column_means
+from .base import Smooth, column_means
 
 _MOST_LEVELS = 101
 # Beyond the outer cutpoints, so far out that a logistic variable never gets there.
@@ -24,7 +24,7 @@ _OUTSIDE = 1e4
 
 
 @dataclass(frozen=True)
-class Ordinal(WithDerivatives):
+class Ordinal(Smooth):
     """Ordered levels, by the cumulative logit P(y ≤ level k) = sigmoid(cutpoint k − f).
 
     The middle cutpoint is 0, since f has an intercept, and the gaps between cutpoints are learned.
@@ -43,7 +43,7 @@ class Ordinal(WithDerivatives):
     classes: int | None = None
     spread: float = 1.0
 
-    takes_classes = True
+    takes_classes = is_log_concave = True
     link = "the log odds that {target} lies above each threshold a|b"
 
     def __post_init__(self) -> None:
@@ -96,11 +96,6 @@ class Ordinal(WithDerivatives):
         centre = (lower.maximum(upper - 4) + upper.minimum(lower + 4)) / 2
         centre = centre.where(lower > -_OUTSIDE, upper - 2).where(upper < _OUTSIDE, lower + 2)
         return centre, torch.full_like(centre, 0.25)
-
-    def slope_and_curvature(self, values: Tree, y: Tensor, f: Tensor) -> tuple[Tensor, Tensor]:
-        lower, upper = self._around(values, y)
-        below, above = (lower - f).sigmoid(), (f - upper).sigmoid()
-        return below - above, below * (1 - below) + above * (1 - above)
 
     def readable(self, values: Tree) -> Tree:
         return {f"cutpoint {k}": cut for k, cut in enumerate(self.cutpoints(values).unbind(-1), 1)}

@@ -43,8 +43,9 @@ def expected_derivatives(
     """
     like, mean, variance = mean, mean.double(), variance.double().clamp(min=_LEAST_VARIANCE)
     nodes, weights = (_along_first(torch.tensor(part), mean) for part in _hermite())
-    terms = weights * function(mean + variance.sqrt() * nodes)
-    value, first, second = terms.sum(0), (terms * nodes).sum(0), (terms * nodes.square()).sum(0)
+    terms = function(torch.addcmul(mean, variance.sqrt(), nodes))
+    powers = (weights * nodes ** torch.arange(3).to(nodes).view(3, *[1] * nodes.dim())).flatten(1)
+    value, first, second = torch.tensordot(powers, terms, 1)
     return (
         value.to(like),
         (first / variance.sqrt()).to(like),

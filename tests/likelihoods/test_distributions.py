@@ -6,7 +6,6 @@ import torch
 from scipy import integrate, special, stats
 
 from pyro_pacoh import likelihoods as lk
-from pyro_pacoh.likelihoods import Smooth
 from pyro_pacoh.likelihoods.compound import compound
 from pyro_pacoh.likelihoods.tails import log_tail
 from pyro_pacoh.runtime import distributions
@@ -137,11 +136,16 @@ def test_ordinal_is_the_cumulative_logit_and_an_unknown_score_is_either_neighbou
 
 
 @pytest.mark.parametrize("name", ["poisson", "negative", "binomial", "scores"])
-def test_the_written_derivatives_equal_those_of_the_density(name):
+def test_the_expected_derivatives_equal_those_of_autograd(name):
     likelihood, values = (PLAIN | MIXED)[name][:2]
-    given = tensors(values, [0, 2, 6], [-1.0, 0.3, 2.0], [0.5, 1e-3, 0.2])
-    written, generic = likelihood.expectation(*given), Smooth.expectation(likelihood, *given)
-    torch.testing.assert_close(written[1:], generic[1:], rtol=1e-6, atol=1e-7)
+    values, y, mean, variance = tensors(values, [0, 2, 6], [-1.0, 0.3, 2.0], [0.5, 1e-3, 0.2])
+    z = torch.linspace(-8, 8, 2001, dtype=torch.float64)[:, None]
+    f, weights = (mean + variance.sqrt() * z).requires_grad_(), (-z.square() / 2).softmax(0)
+    (slope,) = torch.autograd.grad(likelihood.log_prob(values, f, y).sum(), f, create_graph=True)
+    (second,) = torch.autograd.grad(slope.sum(), f)
+    expected = (weights * slope).sum(0), -(weights * second).sum(0)
+    found = likelihood.expectation(values, y, mean, variance)
+    torch.testing.assert_close(found[1:], expected, rtol=1e-6, atol=1e-7)
 
 
 @pytest.mark.parametrize("name", ["binomial", "gamma", "hurdle", "hurdle-lognormal", "beta"])
