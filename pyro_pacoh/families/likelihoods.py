@@ -1,5 +1,3 @@
 """Until the last importers have moved."""
 
-from ..likelihoods import Binomial
-
-__all__ = ["Binomial"]
+from ..likelihoods import *  # noqa: F403
