@@ -15,7 +15,7 @@ from ..posterior.scores import task_means
 from ..runtime.isolation import child_seed, chosen_seed
 from ..settings import check_choice, check_count
 from ..tasks import Episodes, Tasks
-from ..tasks.pairing import paired
+from ..tasks.episodes import paired
 from .betting import betting_bound
 from .conditions import draw_priors, training_tasks
 from .held_out import HeldOutEpisodes

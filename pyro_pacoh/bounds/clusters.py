@@ -12,7 +12,6 @@ from ..errors import InputError, warn
 from ..posterior.overlaps import Seen, classes_of, joined, overlapping, sliding
 from ..tasks import Episodes, Tasks
 from ..tasks.columns import spans
-from ..tasks.filling import unfilled
 from ..tasks.levels import UNKNOWN, keys, labels_of, task_levels
 from ..tasks.missing import is_missing
 from ..tasks.names import column, counted, has, key, listing, matches, show
@@ -244,7 +243,7 @@ def _from_column(tasks: Tasks, name: str, earlier: Sequence[Seen] = ()) -> _Leve
             return _Levels(name, levels, seen)
         raise InputError(f"{name!r} varies within a task. A cluster must hold whole tasks.")
     c, span = next((c, span) for c, span in spans(schema.covariates) if matches(name, [c.name]))
-    values = np.nan_to_num(unfilled(tasks).covariates.numpy()[:, span], nan=np.inf)
+    values = np.nan_to_num(tasks.observations().covariates[:, span], nan=np.inf)
     levels = np.unique(values, axis=0, return_inverse=True)[1]
     return _Levels(name, levels, np.full(len(tasks), bool(c.levels)))
 

@@ -19,7 +19,6 @@ from ..runtime.isolation import child_seed, isolated
 from ..runtime.tracing import RunAt, RunTypical, Site
 from ..settings import check_count
 from ..tasks import Scaling, Schema, Tasks
-from ..tasks.joining import stacked
 from ..tasks.names import listing
 from .clusters import clusters_of, named_before
 
@@ -79,7 +78,7 @@ def check_fresh(posterior: Posterior, tasks: Tasks) -> list[str]:
     if not tasks.labelled:
         _check_rest(fit.tasks, tasks)
     if fit.scaled_by != "training tasks":
-        sources = tasks, stacked([fit.tasks, tasks])
+        sources = tasks, Tasks.concatenate([fit.tasks, tasks])
         if any(_is_scaled_by(fit.model, source) for source in sources):
             raise InputError(
                 "These tasks are not fresh: the fit's scaling was learned from them. Fit with a "
@@ -102,7 +101,9 @@ def _check_sources(posterior: Posterior, tasks: Tasks) -> None:
         seen[tasks.owners[classes_seen_before(earlier, tasks, classes)]] = True
         source = "classes"
     elif not tasks.schema.classes:
-        chains = overlapping(stacked([*(e.tasks for e in earlier if e.tasks is not None), tasks]))
+        chains = overlapping(
+            Tasks.concatenate([*(e.tasks for e in earlier if e.tasks is not None), tasks])
+        )
         seen = np.isin(chains[-len(tasks) :], chains[: -len(tasks)])
     if seen.any():
         raise InputError(

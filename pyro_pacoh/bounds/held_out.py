@@ -14,8 +14,8 @@ from ..posterior.posterior import Posterior
 from ..posterior.prediction import Prediction
 from ..posterior.scores import as_episodes, predictions
 from ..tasks import Episodes, Tasks
+from ..tasks.episodes import paired
 from ..tasks.names import listing
-from ..tasks.pairing import paired
 from .clusters import Clusters, clusters_of
 from .conditions import check_distinct, check_fresh
 from .series import Series, find_series, is_forecast, is_scattered, rejoined

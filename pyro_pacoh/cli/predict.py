@@ -48,8 +48,7 @@ def run(args: argparse.Namespace) -> None:
     from ..api.entry import load
     from ..tasks.files.writing import to_text, write_table
     from ..tasks.levels import keys, labels_of
-    from ..tasks.names import counted, fold, listing
-    from ..tasks.schema import holds
+    from ..tasks.names import counted, fold, holds, listing
     from .tables import read_episodes, task_columns
 
     check_output(args.out, "table", args.prior, *filter(None, (args.table, args.context)))
@@ -98,7 +97,7 @@ def _shift(
     posterior: Any, queries: "pd.DataFrame", context: "pd.DataFrame", task: list[str], level: float
 ) -> "pd.DataFrame":
     """The shift check of each task that has a query, by the key of its label."""
-    from ..tasks.forms import episodes_of
+    from ..tasks.episodes import episodes_of
     from ..tasks.levels import keys
     from ..tasks.names import listing
 

@@ -10,9 +10,8 @@ import pandas as pd
 from ..errors import InputError
 from ..tasks import Schema, Tasks
 from ..tasks.columns import Column
+from ..tasks.episodes import as_tasks, has_target
 from ..tasks.files import Table, read_table
-from ..tasks.filling import filled
-from ..tasks.forms import as_tasks, has_target
 from ..tasks.levels import labels_of
 from ..tasks.measures import REQUIRED
 from ..tasks.missing import is_missing, report_dropped
@@ -27,7 +26,7 @@ def read_tasks(args: argparse.Namespace, schema: Schema, path: Path | None = Non
     """A table in which every row has its targets: by default the command's own."""
     frame = _read(args, schema, path or args.table, optional=[]).values
     kept = _kept(args, schema, frame, np.ones(len(frame), bool))
-    tasks = filled(as_tasks(schema, frame.iloc[kept], task=task_columns(args, schema)))
+    tasks = as_tasks(schema, frame.iloc[kept], task_columns(args, schema))
     return replace(tasks, rows=kept[tasks.rows], source_index=frame.index)
 
 

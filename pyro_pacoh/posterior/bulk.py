@@ -12,7 +12,7 @@ from ..errors import InputError
 from ..model.solver import SolverLike
 from ..runtime.jobs import run_jobs
 from ..tasks import Episodes
-from ..tasks.pairing import paired
+from ..tasks.episodes import paired
 from .task import Adapter
 
 Result = TypeVar("Result")

@@ -18,10 +18,8 @@ from ..runtime.isolation import isolated
 from ..runtime.tracing import Sites
 from ..settings import check_level
 from ..tasks import Episodes, Schema, Tasks
-from ..tasks.filling import filled
-from ..tasks.forms import as_task, as_tasks, episodes_of
+from ..tasks.episodes import as_task, as_tasks, episodes_of, paired, paired_in
 from ..tasks.names import Names, listing
-from ..tasks.pairing import aligned, paired
 from .bulk import predict_table
 from .calibration import Calibration
 from .fit import Fit, TaskEvidence, draw_from
@@ -258,7 +256,7 @@ class Posterior:
                 suits the model.
             seed: for methods that draw; with the default, the result is the same every time.
         """
-        context = filled(as_task(self.schema, x, y, covariates))
+        context = as_task(self.schema, x, y, covariates)
         return self.adapt_many(context, method=method, weighted=weighted, seed=seed)[0]
 
     def adapt_many(
@@ -291,8 +289,7 @@ class Posterior:
         The rows are in the order of the queries' source table, and indexed by their positions in
         it, `queries.rows`. `predict` keeps the table's own index, and so is the one to join.
         """
-        known, asked = as_tasks(self.schema, contexts), as_tasks(self.schema, queries, query=True)
-        episodes = Episodes(*map(filled, aligned(known, asked)))
+        episodes = paired_in(self.schema, contexts, queries)
         return predict_table(self, episodes, level, method, seed, executor, progress)
 
     def evaluate(
@@ -379,9 +376,7 @@ class Posterior:
 
     def conformed(self, tasks: Any) -> Tasks:
         """`Tasks`, a `Task` or a long table, in the encoding of the training tasks."""
-        if isinstance(tasks, Tasks) and tasks.schema == self.schema:
-            return tasks.conform(self.schema)
-        return filled(as_tasks(self.schema, tasks))
+        return as_tasks(self.schema, tasks)
 
     def __repr__(self) -> str:
         calibrated = self.calibration and f"for {self.calibration.new_task}"

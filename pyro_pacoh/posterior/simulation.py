@@ -19,7 +19,6 @@ from ..runtime.isolation import seeded
 from ..runtime.tracing import Run, Sites
 from ..tasks import Batch, Schema, Tasks
 from ..tasks.columns import spans
-from ..tasks.filling import own_levels
 from ..tasks.levels import UNKNOWN
 from ..tasks.names import find
 
@@ -173,7 +172,7 @@ def described_as(rows: Tasks, tasks: Tasks) -> Tasks:
     if "covariate_gaps" in extras:
         extras["covariate_gaps"] = tasks.task_extras["covariate_gaps"][rows.owners]
     if "levels" in extras:
-        own = own_levels(tasks)[rows.owners]
+        own = tasks.task_extras["levels"][rows.owners]
         extras["levels"] = own.where(own != UNKNOWN, extras["levels"])
     # The rows' times already count from their task's start.
     described = {n: (rows if n == "starts" else tasks).task_extras[n] for n in tasks.task_extras}

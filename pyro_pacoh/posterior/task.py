@@ -16,9 +16,7 @@ from ..runtime.isolation import isolated
 from ..runtime.tracing import PyroModel, Sites
 from ..settings import check_count
 from ..tasks import Schema, Tasks
-from ..tasks.filling import filled, unfilled
-from ..tasks.forms import as_queries, extended
-from ..tasks.pairing import aligned
+from ..tasks.episodes import extended, with_queries
 from .calibration import Calibration
 from .gibbs import Gibbs, StackedGibbs
 from .guards import warn_of_queries
@@ -82,10 +80,8 @@ class TaskPosteriors(Sequence["TaskPosterior"]):
         Labelled queries meet the context of their label. The prediction holds the points of all
         tasks end to end, as `queries.y` does.
         """
-        known = unfilled(self.contexts)
-        contexts, queries = aligned(known, as_queries(known, queries))
-        batch = self if contexts is known else self.readapted(filled(contexts))
-        return batch._predict(filled(queries))
+        contexts, asked = with_queries(self.contexts, queries)
+        return (self if contexts is self.contexts else self.readapted(contexts))._predict(asked)
 
     def readapted(self, contexts: Tasks) -> "TaskPosteriors":
         """Other contexts, adapted in the same way."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..tasks import Episodes, Tasks
-from ..tasks.pairing import paired
+from ..tasks.episodes import paired
 from .guards import Extents, extents
 from .overlaps import Seen, point_hashes, seen_before
 

@@ -1,9 +1,9 @@
 from .batch import Batch as Batch
 from .batch import group_by_size as group_by_size
 from .collection import Episodes as Episodes
+from .collection import Task as Task
 from .collection import Tasks as Tasks
 from .few_shot import few_shot_episodes as few_shot_episodes
 from .few_shot import few_shot_tasks as few_shot_tasks
 from .scaling import Scaling as Scaling
 from .schema import Schema as Schema
-from .task import Task as Task

@@ -57,7 +57,7 @@ def _are_lower_limits(limits: pd.Series, measured: pd.Series) -> bool:
         return False
     ascending = np.sort(measured)
     below = sum(np.searchsorted(ascending, limits, side) for side in ("left", "right")) / 2
-    return limits.min() <= ascending[0] and np.mean(below) <= _MOST_OVERLAP * len(measured)
+    return bool(limits.min() <= ascending[0] and np.mean(below) <= _MOST_OVERLAP * len(measured))
 
 
 def _are_lower_limits_of_tasks(limits: pd.Series, measured: pd.Series) -> bool:
@@ -71,4 +71,4 @@ def _are_lower_limits_of_tasks(limits: pd.Series, measured: pd.Series) -> bool:
     # The chance that a random choice of each task's rows would be its lowest.
     counts = pd.concat([own.size(), (margins > 0).groupby(level=0).sum()], axis=1).dropna()
     k, m = counts.to_numpy(float).T
-    return np.sum(np.log(k + m + 1) + betaln(k + 1, m + 1)) < np.log(_CHANCE)
+    return bool(np.sum(np.log(k + m + 1) + betaln(k + 1, m + 1)) < np.log(_CHANCE))

@@ -1,7 +1,11 @@
-"""Many tasks in flat storage."""
+"""Many tasks in flat storage, ready for a model.
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+All data take one path. A table or arrays are encoded by a schema as `Observations`, which may be
+joined, or paired as contexts and queries. `Tasks.of` completes those, and `Tasks.batch` pads them.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from os import PathLike
 from typing import Any, NamedTuple, Unpack, overload
@@ -14,17 +18,60 @@ from torch import Tensor
 
 from ..errors import InputError
 from . import conforming, joining
+from .arrays import take_rows, to_numpy, to_tensor
 from .batch import Batch
-from .building import fields_from_arrays
+from .completion import complete, with_own_imputer
 from .files import ReadOptions
-from .filling import filled, imputed_anew, learned
-from .learning import fields_from_frame
+from .learning import learn_pairs, learn_table
+from .levels import UNKNOWN
 from .names import Names, counted, listing, plain, row_name
+from .observations import Observations, concatenate, earliest, shifted
 from .roles import Roles
 from .schema import Schema
-from .single import neutral_fields, one_task
+from .single import encode_grid, encode_task
 from .splitting import generator, held_out, in_context, ordering_feature, ragged_arange
-from .task import Task
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """One small data set, encoded but in the data's own units. A gap in it is NaN.
+
+    Attributes:
+        x: the inputs of its m points: (m, d), or (m, ...) for images.
+        y: the targets or class indices: (m,), or (m, k) for several columns.
+        covariates: the values that describe the whole task, (c,).
+        extras: further data of each point by name, as in `Batch`, each (m, ...).
+    """
+
+    x: Tensor
+    y: Tensor
+    label: Any
+    covariates: Tensor
+    extras: Mapping[str, Tensor] = field(default_factory=dict)
+    source: "tuple[Tasks, int] | None" = field(default=None, repr=False)
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        """Unpack as `x, y = task`."""
+        return iter((self.x, self.y))
+
+    def observations(self) -> Observations:
+        """This task's points, with what its `source` knows of it."""
+        assert self.source is not None
+        tasks, position = self.source
+        one = tasks.conform(tasks.schema)[[position]]
+        return replace(
+            one,
+            x=self.x,
+            y=self.y,
+            offsets=np.array([0, len(self)]),
+            rows=one.rows if len(one.rows) == len(self) else np.arange(len(self)),
+            source_index=one.source_index if len(one.rows) == len(self) else None,
+            covariates=self.covariates[None],
+            extras=self.extras,
+        ).observations()
 
 
 class Episodes(NamedTuple):
@@ -115,7 +162,7 @@ class Tasks(Sequence[Task]):
         """
         measures = exposure, trials, weights, stderr, censored
         roles = Roles.of(task, x, y, covariates, pooled, since_start, measures)
-        return cls._learned(fields_from_frame(frame, roles, drop_missing, keep_missing))
+        return cls._learned(learn_table(frame, roles, drop_missing, keep_missing))
 
     @classmethod
     def read(
@@ -148,8 +195,8 @@ class Tasks(Sequence[Task]):
         """
         measures = exposure, trials, weights, stderr, censored
         roles = Roles.of(task, x, y, covariates, pooled, since_start, measures)
-        frame = roles.read(path, ordered, options)
-        return cls._learned(fields_from_frame(frame, roles, drop_missing, keep_missing))
+        frame, roles = roles.read(path, ordered, options)
+        return cls._learned(learn_table(frame, roles, drop_missing, keep_missing))
 
     @classmethod
     def from_arrays(
@@ -166,17 +213,76 @@ class Tasks(Sequence[Task]):
         x has shape (m,), (m, d) or, for images, (m, ...); y has shape (m,), (m, 1) or (m, k);
         `covariates` has one row a task.
         """
-        fields = fields_from_arrays(pairs, labels, covariates, drop_missing, keep_missing)
-        return cls._learned(fields)
+        if isinstance(pairs, Mapping):
+            pairs, labels = pairs.values(), list(pairs) if labels is None else labels
+        if isinstance(pairs, pd.DataFrame | str) or not isinstance(pairs, Iterable):
+            raise InputError("Expected a list of (x, y) pairs. For a table, use Tasks.from_frame.")
+        pairs = list(pairs)
+        if any(isinstance(pair, Task) and pair.extras for pair in pairs):
+            raise InputError(
+                "A pair (x, y) would lose these tasks' gaps, measures or pooled columns. Choose "
+                "among them with tasks[positions], or put them together with join."
+            )
+        pairs = [tuple(pair) if isinstance(pair, Task) else pair for pair in pairs]
+        return cls._learned(learn_pairs(pairs, labels, covariates, drop_missing, keep_missing))
 
     @classmethod
-    def _learned(cls, fields: dict[str, Any]) -> "Tasks":
-        return learned(cls.from_flat(**fields))
+    def of(cls, observed: Observations) -> "Tasks":
+        """Observations with their gaps imputed, and their times counted from each task's start."""
+        completed = complete(observed)
+        return cls.from_flat(
+            completed.x,
+            completed.y,
+            observed.sizes,
+            observed.schema,
+            labels=observed.labels,
+            covariates=completed.covariates,
+            rows=observed.rows,
+            extras=completed.extras,
+            task_extras=completed.task_extras,
+            unseen=observed.unseen,
+            labelled=observed.labelled,
+            source_index=observed.source_index,
+        )
+
+    @classmethod
+    def _learned(cls, observed: Observations) -> "Tasks":
+        return replace(cls.of(with_own_imputer(observed)), own_imputer=observed.schema.keep_missing)
+
+    def observations(self) -> Observations:
+        """The inverse of `of`."""
+        schema, extras, own = self.schema, self.extras, self.task_extras
+        given = _with_gaps(self.x, self.y, self.covariates, extras, own.get("covariate_gaps"))
+        x, y, covariates = map(to_numpy, given)
+        if "starts" in own:
+            starts = own["starts"].numpy()
+            x = shifted(schema, x, starts[self.owners])
+        else:
+            starts = earliest(schema, x, self.owners, len(self))
+        return Observations(
+            schema=schema,
+            x=x,
+            y=y,
+            measures={role: extras[role].numpy() for role, _ in schema.measures},
+            levels=extras["levels"].numpy() if schema.pooled else np.empty((len(y), 0), int),
+            rows=self.rows,
+            sizes=self.sizes,
+            labels=self.labels,
+            covariates=covariates,
+            task_levels=to_numpy(
+                own.get("levels", np.full((len(self), len(schema.pooled)), UNKNOWN))
+            ),
+            starts=starts,
+            sources={name: own[name].numpy() for name in ("classes", "group") if name in own},
+            unseen=self.unseen,
+            labelled=self.labelled,
+            source_index=self.source_index,
+        )
 
     @classmethod
     def one(cls, schema: Schema, x: Any = None, y: Any = None, covariates: Any = None) -> "Tasks":
         """One new task, which may be empty. A table `x` may hold all the other columns too."""
-        return filled(cls.from_flat(**one_task(schema, x, y, covariates)))
+        return cls.of(encode_task(schema, x, y, covariates))
 
     @classmethod
     def at(cls, x: Any, schema: Schema, covariates: Tensor | None = None) -> "Tasks":
@@ -184,12 +290,17 @@ class Tasks(Sequence[Task]):
 
         Its rows have no gaps, unit exposure, trials and weights, and unseen pooled levels.
         """
-        return filled(cls.from_flat(**neutral_fields(schema, x, covariates)))
+        return cls.of(encode_grid(schema, x, covariates))
 
     @classmethod
     def from_inputs(cls, inputs: Iterable[Any], schema: Schema) -> "Tasks":
         """`at` for several x, as one task each."""
-        return joining.stacked([cls.at(x, schema) for x in inputs])
+        return cls.of(concatenate([encode_grid(schema, x, None) for x in inputs]))
+
+    @classmethod
+    def concatenate(cls, parts: Iterable["Tasks"]) -> "Tasks":
+        """Tasks of one schema one after the other, whatever their labels."""
+        return cls.of(concatenate([part.observations() for part in parts]))
 
     @classmethod
     def from_flat(
@@ -214,15 +325,15 @@ class Tasks(Sequence[Task]):
         if covariates is None:
             covariates = np.zeros((count, schema.n_covariates))
         return cls(
-            _tensor(x),
-            _tensor(y),
+            to_tensor(x),
+            to_tensor(y),
             offsets,
             np.arange(count) if labels is None else labels,
-            _tensor(covariates),
+            to_tensor(covariates),
             schema,
             np.arange(len(x)) if rows is None else rows,
-            {name: _tensor(values) for name, values in (extras or {}).items()},
-            {name: _tensor(values) for name, values in (task_extras or {}).items()},
+            {name: to_tensor(values) for name, values in (extras or {}).items()},
+            {name: to_tensor(values) for name, values in (task_extras or {}).items()},
             unseen or {},
             labelled,
             source_index,
@@ -253,15 +364,15 @@ class Tasks(Sequence[Task]):
         if not isinstance(index, slice) and np.ndim(index) == 0:
             i = range(len(self))[index]
             own = slice(int(self.offsets[i]), int(self.offsets[i + 1]))
-            x, y, covariates = self.x[own], self.y[own], self.covariates[i]
             extras = {name: values[own] for name, values in self.extras.items()}
-            if "gaps" in extras:
-                x = x.masked_fill(extras["gaps"] > 0, torch.nan)
-                y = y.masked_fill(~extras["observed"], torch.nan)
-            if "covariate_gaps" in self.task_extras:
-                covariates = covariates.masked_fill(
-                    self.task_extras["covariate_gaps"][i] > 0, torch.nan
-                )
+            gaps = self.task_extras.get("covariate_gaps")
+            x, y, covariates = _with_gaps(
+                self.x[own],
+                self.y[own],
+                self.covariates[i],
+                extras,
+                None if gaps is None else gaps[i],
+            )
             return Task(x, y, plain(self.labels[i]), covariates, extras, (self, i))
         chosen = self._positions(index)
         sizes = self.sizes[chosen]
@@ -325,12 +436,15 @@ class Tasks(Sequence[Task]):
 
     def conform(self, schema: Schema) -> "Tasks":
         """These tasks in the encoding of `schema`, such as that of a fitted model."""
-        return conforming.conform(self, schema)
+        if self.schema == schema:
+            return replace(self, own_imputer=False) if self.own_imputer else self
+        return Tasks.of(conforming.recoded(self.observations(), schema))
 
     def for_training(self) -> "Tasks":
         """These tasks as a fit takes them: imputed from themselves alone, and their parts alike."""
-        tasks = imputed_anew(self) if self.schema.keep_missing and not self.own_imputer else self
-        return tasks.conform(tasks.schema)
+        if self.schema.keep_missing and not self.own_imputer:
+            return Tasks.of(with_own_imputer(self.observations()))
+        return self.conform(self.schema)
 
     def join(self, other: "Tasks", *, merge: bool = False) -> "Tasks":
         """These tasks and then the others, which may have further categories. Also `a + b`.
@@ -346,20 +460,21 @@ class Tasks(Sequence[Task]):
             raise InputError(
                 f"Expected Tasks, not {type(other).__name__}. Make them with Tasks.from_frame."
             )
-        return joining.join(self, other, merge)
+        return self._learned(joining.join(self.observations(), other.observations(), merge))
 
     def __add__(self, other: "Tasks") -> "Tasks":
         return self.join(other)
 
     def with_points(self, other: "Tasks") -> "Tasks":
         """Each task followed by the points of the one at its position in `other`."""
-        return joining.with_points(self, other)
+        both = joining.with_points(self.observations(), other.observations())
+        return self._learned(both) if self.own_imputer else Tasks.of(both)
 
     def to_frame(self) -> pd.DataFrame:
         """A long table with one row a point, task by task, indexed by `rows`."""
         if self.schema.image_shape:
             raise InputError("Images do not fit in a table. Use the tensors tasks.x and tasks.y.")
-        return conforming.to_frame(self)
+        return conforming.to_frame(self.observations())
 
     def __repr__(self) -> str:
         schema = self.schema
@@ -399,7 +514,7 @@ class Tasks(Sequence[Task]):
     def take(self, points: np.ndarray, sizes: np.ndarray, chosen: np.ndarray) -> "Tasks":
         """The tasks at the positions `chosen`, which share out `points` in these `sizes`."""
         taken = Tasks.from_flat(
-            self.x.numpy()[points],
+            take_rows(self.x, points),
             self.y.numpy()[points],
             sizes,
             self.schema,
@@ -412,8 +527,20 @@ class Tasks(Sequence[Task]):
             labelled=self.labelled,
             source_index=self.source_index,
         )
-        return imputed_anew(taken) if self.own_imputer else taken
+        return self._learned(taken.observations()) if self.own_imputer else taken
 
 
-def _tensor(values: Any) -> Tensor:
-    return values if isinstance(values, Tensor) else torch.from_numpy(values)
+def _with_gaps(
+    x: Tensor,
+    y: Tensor,
+    covariates: Tensor,
+    extras: Mapping[str, Tensor],
+    covariate_gaps: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """x, y and the covariates, with NaN where they were imputed."""
+    if "gaps" in extras:
+        x = x.masked_fill(extras["gaps"] > 0, torch.nan)
+        y = y.masked_fill(~extras["observed"], torch.nan)
+    if covariate_gaps is not None:
+        covariates = covariates.masked_fill(covariate_gaps > 0, torch.nan)
+    return x, y, covariates

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, compress
 from typing import Any, Literal
 
 import numpy as np
@@ -11,7 +11,18 @@ import pandas as pd
 from ..errors import InputError
 from .files.cells import disguised_kind
 from .missing import FIT_WITH_GAPS, is_missing, refuse_infinite, refuse_missing
-from .names import Locator, column, key, listing, plain, positions_by_key, show
+from .names import (
+    Locator,
+    column_at,
+    column_names,
+    find_all,
+    key,
+    listing,
+    number_columns,
+    plain,
+    positions_by_key,
+    show,
+)
 from .times import days_since, is_clock_text, is_iso_text, to_dates, to_days, to_utc, zone_of
 
 Kind = Literal["number", "boolean", "date", "duration", "category", "class"]
@@ -36,7 +47,7 @@ class Column:
     Attributes:
         anonymous: it is a column of a plain array, so its position counts and not its name.
         ordered: its classes have an order.
-        zone: the time zone of its dates: "" for none, None if that is not known.
+        zone: the time zone of its dates, if they have one.
         since_start: each task's earliest value is subtracted.
         per_task: it is pooled, and has one level in each training task.
     """
@@ -47,7 +58,7 @@ class Column:
     origin: str | None = None
     anonymous: bool = False
     ordered: bool = False
-    zone: str | None = None
+    zone: str = ""
     since_start: bool = False
     per_task: bool = False
 
@@ -166,12 +177,41 @@ class Column:
         return codes
 
 
+def learn_columns(
+    frame: pd.DataFrame, names: Sequence[str], locate: Locator, target: bool = False
+) -> tuple[Column, ...]:
+    """An encoding for each of the named columns."""
+    numbers = number_columns(frame)
+    columns = tuple(
+        Column(name) if at in numbers else Column.learn(name, column_at(frame, at), locate, target)
+        for name, at in zip(names, find_all(names, column_names(frame)), strict=True)
+    )
+    if len(columns) > 1 and (classes := [c.name for c in columns if c.kind == "class"]):
+        raise InputError(
+            f"The target {classes[0]!r} holds classes, so it must be the only target. Fit it "
+            "apart from the others."
+        )
+    return columns
+
+
 def encode_columns(
     columns: Sequence[Column], frame: pd.DataFrame, locate: Locator, gaps: bool = False
 ) -> np.ndarray:
     """The encodings of the named columns side by side, in a new array."""
-    parts = [c.encode(column(frame, c.name), locate, gaps) for c in columns]
-    return np.concatenate([np.empty((len(frame), 0)), *parts], axis=1)
+    places, encoded = spans(columns), np.empty((len(frame), sum(c.width for c in columns)))
+    positions, numbers = (
+        find_all([c.name for c in columns], column_names(frame)),
+        number_columns(frame),
+    )
+    done = [i for i, c in enumerate(columns) if c.kind == "number" and positions[i] in numbers]
+    if done:
+        block = frame.take([positions[i] for i in done], axis=1).to_numpy(np.float64)
+        encoded[:, [places[i][1].start for i in done]] = block
+        done = list(compress(done, (~np.isinf(block) if gaps else np.isfinite(block)).all(0)))
+    for i in sorted(set(range(len(columns))).difference(done)):
+        c, span = places[i]
+        encoded[:, span] = c.encode(column_at(frame, positions[i]), locate, gaps)
+    return encoded
 
 
 def decode_columns(columns: Sequence[Column], numbers: np.ndarray) -> pd.DataFrame:

@@ -1,6 +1,8 @@
-"""The one reader: rows in any form, encoded by a schema, as the fields of unfilled tasks."""
+"""From rows and a schema to `Observations`. Tables, single tasks and arrays end in `assemble`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -9,105 +11,90 @@ import pandas as pd
 from ..errors import InputError
 from .censoring import check_censoring
 from .columns import encode_columns, spans
-from .levels import UNKNOWN, encode_levels, group, task_levels
+from .levels import UNKNOWN, encode_levels, group, nested_levels
 from .measures import check_successes, informative_rows, read_measure
 from .missing import FIT_WITH_GAPS, refuse_missing
 from .names import Locator, column, has, listing, locator
-from .schema import Schema, as_table
-
-Fields = dict[str, Any]  # the arguments of `Tasks.from_flat`
-
-
-def as_long_table(table: Any, task: tuple[str, ...]) -> pd.DataFrame:
-    """Rows in any form that names their columns."""
-    if isinstance(table, pd.Series) and table.name is not None and any(table.index.names):
-        return table.to_frame()
-    frame = as_table(table, task, "the table")
-    if frame is None:
-        raise InputError(
-            f"Expected a DataFrame, not a {type(table).__name__}. Use Tasks.read for a file and "
-            "Tasks.from_arrays for arrays."
-        )
-    return frame
+from .observations import Observations, earliest
+from .schema import Schema
 
 
-def many_tasks(
-    schema: Schema, frame: pd.DataFrame, task: Sequence[str] = (), query: bool = False
-) -> Fields:
+def encode_table(
+    schema: Schema, table: pd.DataFrame, task: Sequence[str], query: bool = False
+) -> Observations:
     """A long table's rows by task, in order of appearance. A `query` needs no targets."""
     if schema.image_shape:
         raise InputError("Images do not fit in a table. Give them as arrays, to adapt.")
-    task, index = task or schema.task_columns, frame.index
-    kept = np.arange(len(frame))
+    kept = np.arange(len(table))
     if not query:
-        kept = informative_rows(frame, dict(schema.measures), schema.y_columns)
-        frame = frame.iloc[kept] if len(kept) < len(frame) else frame
+        kept = informative_rows(table, dict(schema.measures), schema.y_columns)
+    frame = table.iloc[kept] if len(kept) < len(table) else table
     locate = locator(frame, task)
     owners, labels = group(frame, task, locate)
     x = encode_columns(schema.inputs, frame, locate, schema.keep_missing)
     y = None if query else encode_columns(schema.targets, frame, locate, schema.keep_missing)
-    fields = gather(schema, x, y, frame, owners, len(labels), locate)
-    fields |= {"rows": kept[fields["rows"]], "source_index": index}
-    return fields | {"labels": labels, "labelled": True}
+    observed = assemble(schema, x, y, owners, labels, frame, locate)
+    return replace(observed, rows=kept[observed.rows], labelled=True, source_index=table.index)
 
 
-def require_descriptions(schema: Schema, *frames: pd.DataFrame) -> None:
-    """Refuse tables of which none holds some covariate or pooled column."""
-    for c in (*schema.covariates, *schema.pooled):
-        if not any(has(frame, c.name) for frame in frames):
-            if c in schema.covariates:
-                raise no_covariates(schema, c.name)
-            raise InputError(
-                f"The training tasks had pooled={c.name!r}, but these rows lack that column. Give "
-                "a table that holds it; a level may be new."
-            )
-
-
-def no_covariates(schema: Schema, name: str | None = None) -> InputError:
-    return InputError(
-        f"The training tasks had the covariates {listing(schema.covariate_columns)}"
-        f"{f', but there is no column {name!r}' if name else ''}. Give the new task's values as "
-        "columns of its table or, in adapt, with covariates=."
-    )
-
-
-def gather(
+def assemble(
     schema: Schema,
     x: np.ndarray,
     y: np.ndarray | None,
-    frame: pd.DataFrame,
     owners: np.ndarray,
-    count: int,
-    locate: Locator,
-) -> Fields:
-    """Read the columns besides x and y, and sort the rows by task."""
+    labels: np.ndarray,
+    others: pd.DataFrame | None = None,
+    locate: Locator = str,
+) -> Observations:
+    """Encoded rows, sorted by their `owners`, with what the `others` columns say of them.
+
+    Those hold measures, pooled levels and covariates. Rows without y are rows to predict.
+    """
+    count, unseen = len(labels), dict[int, Any]()
+    others = no_columns(len(x)) if others is None else others
+    y = None if y is None else y.reshape(len(x), *schema.y_shape)
+    measures = _measures(schema, y, others, owners, locate)
+    levels = _levels(schema, others, locate, unseen)
+    observed = Observations(
+        schema=schema,
+        x=x,
+        y=np.zeros((len(x), *schema.y_shape)) if y is None else y,
+        measures=measures,
+        levels=levels,
+        rows=np.arange(len(x)),
+        sizes=np.bincount(owners, minlength=count),
+        labels=labels,
+        covariates=read_covariates(schema, others, owners, count, locate),
+        task_levels=nested_levels(schema.pooled, levels, owners, count),
+        starts=earliest(schema, x, owners, count),
+        sources={},
+        unseen=unseen,
+        labelled=False,
+        source_index=None,
+    )
+    if (owners[1:] >= owners[:-1]).all():
+        return observed
+    return observed.take(np.argsort(owners, kind="stable"), observed.sizes, np.arange(count))
+
+
+@lru_cache(maxsize=256)
+def no_columns(count: int) -> pd.DataFrame:
+    """A table of `count` rows and no column. Making one takes as long as encoding a few arrays."""
+    return pd.DataFrame(index=pd.RangeIndex(count))
+
+
+def _measures(
+    schema: Schema, y: np.ndarray | None, frame: pd.DataFrame, owners: np.ndarray, locate: Locator
+) -> dict[str, np.ndarray]:
+    if not (names := dict(schema.measures)):
+        return {}
     measured = None if y is None else ~np.isnan(np.column_stack([y])).all(1)
-    extras = {
-        role: read_measure(role, name, frame, locate, measured) for role, name in schema.measures
-    }
-    if "trials" in extras and y is not None and not schema.classes:
-        check_successes(y, extras["trials"], locate)
-    if "censored" in extras and y is not None:
-        name = dict(schema.measures)["censored"]
-        check_censoring(name, y.ravel(), extras["censored"], owners, locate)
-    task_extras, unseen = {}, dict[int, Any]()
-    if schema.pooled:
-        extras["levels"] = _levels(schema, frame, locate, unseen)
-        task_extras["levels"] = task_levels(extras["levels"], owners, count)
-    order = np.argsort(owners, kind="stable")
-    shape = (len(x), *schema.y_shape)
-    return {
-        "x": x[order],
-        "y": np.zeros(shape) if y is None else y.reshape(shape)[order],
-        "sizes": np.bincount(owners, minlength=count),
-        "schema": schema,
-        "covariates": read_covariates(schema, frame, owners, count, locate),
-        "rows": order,
-        "source_index": frame.index,
-        "extras": {name: values[order] for name, values in extras.items()},
-        "task_extras": task_extras,
-        "unseen": unseen,
-    }
+    found = {role: read_measure(role, names[role], frame, locate, measured) for role in names}
+    if y is not None and "trials" in found and not schema.classes:
+        check_successes(y, found["trials"], locate)
+    if y is not None and "censored" in found:
+        check_censoring(names["censored"], y, found["censored"], owners, locate)
+    return found
 
 
 def _levels(
@@ -142,3 +129,23 @@ def read_covariates(
                 "a column that varies under x= instead."
             )
     return covariates
+
+
+def require_descriptions(schema: Schema, *frames: pd.DataFrame) -> None:
+    """Refuse tables of which none holds some covariate or pooled column."""
+    for c in (*schema.covariates, *schema.pooled):
+        if not any(has(frame, c.name) for frame in frames):
+            if c in schema.covariates:
+                raise no_covariates(schema, c.name)
+            raise InputError(
+                f"The training tasks had pooled={c.name!r}, but these rows lack that column. Give "
+                "a table that holds it; a level may be new."
+            )
+
+
+def no_covariates(schema: Schema, name: str | None = None) -> InputError:
+    return InputError(
+        f"The training tasks had the covariates {listing(schema.covariate_columns)}"
+        f"{f', but there is no column {name!r}' if name else ''}. Give the new task's values as "
+        "columns of its table or, in adapt, with covariates=."
+    )

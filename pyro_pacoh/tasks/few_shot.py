@@ -1,8 +1,7 @@
 """N-way k-shot classification tasks, drawn from any labelled data set."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,12 +10,11 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..settings import check_count
-from .arrays import as_array, as_frame
+from .arrays import LazyRows, as_array, as_frame
 from .collection import Episodes, Tasks
 from .columns import Column
 from .missing import is_missing
 from .names import key, show
-from .schema import Schema
 from .splitting import generator
 
 
@@ -69,7 +67,7 @@ def few_shot_tasks(
     if len(members) > 1:
         sources["group"] = _names(firsts[:, 0], groups)
     sizes = np.full(count, ways * shots)
-    return _pooled(pool.x, rows, y, sizes, schema, np.arange(count), sources)
+    return Tasks.from_flat(LazyRows(pool.x, rows), y, sizes, schema, rows=rows, task_extras=sources)
 
 
 def few_shot_episodes(
@@ -136,62 +134,3 @@ def _column(values: Any, what: str, size: int) -> pd.Series:
     if (missing := is_missing(column)).any():
         raise InputError(f"{what} is missing at row {missing.argmax()}. Leave out such examples.")
     return column
-
-
-class _Picked:
-    """A lazy `pool[rows]`, which copies only the rows that are asked for."""
-
-    def __init__(self, pool: Tensor, rows: np.ndarray) -> None:
-        self.pool, self.rows = pool, torch.from_numpy(rows)
-        self.shape = torch.Size((len(rows), *pool.shape[1:]))
-        self.dtype = pool.dtype
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, index: Any) -> Tensor:
-        if isinstance(index, tuple):
-            return self.pool[self.rows][index]
-        return self.pool[self.rows[index]]
-
-    def __getattr__(self, name: str) -> Any:
-        """Any other use of a tensor needs all the rows."""
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self[:], name)
-
-
-class _PooledTasks(Tasks):
-    """Tasks whose inputs are rows of one shared pool."""
-
-    def take(self, points: np.ndarray, sizes: np.ndarray, chosen: np.ndarray) -> Tasks:
-        if not isinstance(self.x, _Picked):  # encoded anew by `conform`
-            return super().take(points, sizes, chosen)
-        described = {name: values[chosen] for name, values in self.task_extras.items()}
-        rows, y = self.rows[points], self.y.numpy()[points]
-        return _pooled(self.x.pool, rows, y, sizes, self.schema, self.labels[chosen], described)
-
-    def with_points(self, other: Tasks) -> Tasks:
-        x, others = cast(Any, self.x), cast(Any, other.x)
-        are_picked = isinstance(x, _Picked) and isinstance(others, _Picked)
-        if not are_picked or x.pool is not others.pool or len(self) != len(other):
-            return super().with_points(other)
-        order = np.concatenate([self.owners, other.owners]).argsort(kind="stable")
-        rows, y = np.concatenate([self.rows, other.rows]), np.concatenate([self.y, other.y])
-        described = self.sizes + other.sizes, self.schema, self.labels, self.task_extras
-        return _pooled(x.pool, rows[order], y[order], *described)
-
-
-def _pooled(
-    pool: Tensor,
-    rows: np.ndarray,
-    y: np.ndarray,
-    sizes: np.ndarray,
-    schema: Schema,
-    labels: np.ndarray,
-    sources: Mapping[str, Tensor],
-) -> Tasks:
-    offsets = np.concatenate([[0], np.cumsum(sizes)]).astype(np.int64)
-    covariates = torch.zeros(len(sizes), 0, dtype=torch.float64)
-    x, targets = cast(Tensor, _Picked(pool, rows)), torch.from_numpy(y)
-    return _PooledTasks(x, targets, offsets, labels, covariates, schema, rows, task_extras=sources)

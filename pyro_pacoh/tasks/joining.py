@@ -1,131 +1,157 @@
-"""Putting tasks together."""
+"""Putting observations together: more tasks, more points of a task, or a context and its query."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
-import torch
 
-from ..errors import InputError
+from ..errors import InputError, warn
 from .columns import Column, spans
 from .conforming import recoded
-from .filling import filled, learned, own_levels, starts_of, timed_features, unfilled
 from .levels import UNKNOWN, keys
-from .names import fold, key, listing, matches, positions_by_key, show
+from .names import fold, key, listing, match_all, misspelling, plain, positions_by_key, show
+from .observations import Observations, concatenate
 from .schema import Schema
 
-if TYPE_CHECKING:
-    from .collection import Tasks
 
-
-def join(first: "Tasks", second: "Tasks", merge: bool) -> "Tasks":
+def join(first: Observations, second: Observations, merge: bool) -> Observations:
     """See `Tasks.join`."""
     schema = _common_schema(first, second)
     second = replace(second, rows=second.rows + first.rows.max(initial=-1) + 1)
-    both = stacked([recoded(unfilled(tasks), schema) for tasks in (first, second)])
+    both = concatenate([recoded(first, schema), recoded(second, schema)])
     if not (first.labelled or second.labelled or merge):
-        both = replace(both, labels=np.arange(len(both)))
-    elif (again := keys(both.labels).duplicated()).any():
-        if not merge:
-            raise InputError(
-                f"Both sets have the tasks {listing(both.labels[again])}. If their points belong "
-                "together, use join with merge=True. If not, give them different labels."
-            )
-        both = merged(both, pd.factorize(keys(both.labels))[0])
-    return learned(both)
+        return replace(both, labels=np.arange(len(both)))
+    if not (again := keys(both.labels).duplicated()).any():
+        return both
+    if not merge:
+        raise InputError(
+            f"Both sets have the tasks {listing(both.labels[again])}. If their points belong "
+            "together, use join with merge=True. If not, give them different labels."
+        )
+    return _merged(both, pd.factorize(keys(both.labels))[0])
 
 
-def with_points(first: "Tasks", second: "Tasks") -> "Tasks":
+def with_points(first: Observations, second: Observations) -> Observations:
     """See `Tasks.with_points`."""
     if len(first) != len(second):
         raise InputError(f"There are {len(first)} tasks, but points for {len(second)}.")
-    both = stacked([unfilled(first), recoded(unfilled(second), first.schema)])
-    both = merged(both, np.tile(np.arange(len(first)), 2))
-    return learned(both) if first.own_imputer else filled(both)
+    both = concatenate([first, recoded(second, first.schema)])
+    return _merged(both, np.tile(np.arange(len(first)), 2))
 
 
-def stacked(parts: Sequence["Tasks"]) -> "Tasks":
-    """Tasks of one schema, one after the other."""
-    if len(parts) == 1:
-        return parts[0]
-    first = parts[0]
-    labels = [part.labels for part in parts]
-    if len({each.dtype for each in labels}) > 1:
-        labels = [pd.Series(each).astype(object).to_numpy() for each in labels]
-    own = [_task_extras(part) for part in parts]
-    shapes = [{(name, values.shape[1:]) for name, values in each.items()} for each in own]
-    common = sorted(name for name, _ in set.intersection(*shapes))
-    return first.from_flat(
-        torch.cat([part.x[:] for part in parts]),
-        torch.cat([part.y for part in parts]),
-        np.concatenate([part.sizes for part in parts]),
-        first.schema,
-        labels=np.concatenate(labels),
-        covariates=torch.cat([part.covariates for part in parts]),
-        rows=np.concatenate([part.rows for part in parts]),
-        extras={name: torch.cat([part.extras[name] for part in parts]) for name in first.extras},
-        task_extras={name: torch.cat([each[name] for each in own]) for name in common},
-        unseen={index: level for part in parts for index, level in part.unseen.items()},
-        labelled=any(part.labelled for part in parts),
-        source_index=None if any(len(part.rows) for part in parts[1:]) else first.source_index,
-    )
+def aligned(
+    contexts: Observations, queries: Observations, strict: bool = False
+) -> tuple[Observations, Observations]:
+    """For each query its context, both with all that either says of their task.
+
+    They are matched by label if both have labels, and else by position. A part that needs no
+    change is returned itself. A covariate on which they differ is refused if `strict`.
+    """
+    if contexts.labelled and queries.labelled:
+        contexts = _by_label(contexts, queries)
+    else:
+        _check_positions(contexts, queries)
+    if conflict := _contradiction(contexts, queries):
+        if strict:
+            raise InputError(f"{conflict}. Give a task's context and queries the same value.")
+        warn(f"{conflict}, which is not used. Adapt anew with the value that you mean.")
+        queries = replace(queries, covariates=contexts.covariates)
+    contexts = _described_by(contexts, queries)
+    return contexts, _described_by(queries, contexts)
 
 
-def merged(tasks: "Tasks", into: np.ndarray) -> "Tasks":
-    """Unfilled tasks of which those with the same number in `into`, at most two, become one."""
+def _merged(tasks: Observations, into: np.ndarray) -> Observations:
+    """Tasks of which those with the same number in `into`, at most two, become one."""
     first = np.unique(into, return_index=True)[1]
     last = len(into) - 1 - np.unique(into[::-1], return_index=True)[1]
-    empty = tasks.select_points(np.zeros(len(tasks.rows), bool))
-    empty = replace(empty, task_extras=_task_extras(tasks))
-    if conflict := contradiction(empty[first], empty[last]):
-        raise InputError(f"{conflict}. A covariate describes a whole task, so give it one value.")
-    described = described_by(empty[first], empty[last])
-    owners = into[tasks.owners]
+    owners, others = into[tasks.owners], tasks.emptied(last)
     whole = tasks.take(
         np.argsort(owners, kind="stable"), np.bincount(owners, minlength=len(first)), first
     )
-    return replace(whole, covariates=described.covariates, task_extras=described.task_extras)
+    if conflict := _contradiction(whole, others):
+        raise InputError(f"{conflict}. A covariate describes a whole task, so give it one value.")
+    return _described_by(whole, others)
 
 
-def described_by(tasks: "Tasks", others: "Tasks") -> "Tasks":
-    """Unfilled tasks with what the `others` at their positions add; themselves, if nothing."""
-    gained = tasks.covariates.isnan() & ~others.covariates.isnan()
-    own, theirs = _task_extras(tasks), _task_extras(others)
-    new = dict(own)
-    if "levels" in own:
-        new["levels"] = own["levels"].where(own["levels"] != UNKNOWN, theirs["levels"])
-    if "starts" in own:
-        new["starts"] = own["starts"].fmin(theirs["starts"])
-    same = (np.array_equal(new[name], own[name], equal_nan=True) for name in own)
-    if not gained.any() and all(same):
+def _described_by(tasks: Observations, others: Observations) -> Observations:
+    """Tasks with what the `others` at their positions add; themselves, if that is nothing."""
+    own = tasks.covariates, tasks.task_levels, tasks.starts
+    if not any(part.size for part in own):
         return tasks
-    covariates = others.covariates.where(gained, tasks.covariates)
-    return replace(tasks, covariates=covariates, task_extras=new)
+    covariates, levels, starts = new = (
+        np.where(np.isnan(tasks.covariates), others.covariates, tasks.covariates),
+        np.where(tasks.task_levels == UNKNOWN, others.task_levels, tasks.task_levels),
+        np.fmin(tasks.starts, others.starts),
+    )
+    if all(np.array_equal(*pair, equal_nan=True) for pair in zip(own, new, strict=True)):
+        return tasks
+    return replace(tasks, covariates=covariates, task_levels=levels, starts=starts)
 
 
-def contradiction(tasks: "Tasks", others: "Tasks") -> str | None:
-    """The first covariate in which unfilled tasks differ from the `others`, as a sentence."""
-    own, theirs = tasks.covariates.numpy(), others.covariates.numpy()
+def _contradiction(tasks: Observations, others: Observations) -> str | None:
+    """The first covariate in which tasks differ from the `others`, as a sentence."""
+    own, theirs = tasks.covariates, others.covariates
     for task, feature in np.argwhere(np.abs(own - theirs) > 1e-9 * np.abs(own))[:1]:
         c, span = next((c, s) for c, s in spans(tasks.schema.covariates) if feature < s.stop)
         one, other = (show(c.decode(part[[task], span])[0]) for part in (own, theirs))
-        who = f"task {show(tasks.labels[task])}" if tasks.labelled else "the task"
+        who = tasks.name_task(task)
         return f"The covariate {c.name!r} of {who} is {one}, but its further rows say {other}"
     return None
 
 
-def _task_extras(tasks: "Tasks") -> dict[str, torch.Tensor]:
-    extras = dict(tasks.task_extras)
-    if tasks.schema.pooled:
-        extras["levels"] = own_levels(tasks)
-    if timed_features(tasks.schema):
-        extras["starts"] = starts_of(tasks)
-    return extras
+def _by_label(contexts: Observations, queries: Observations) -> Observations:
+    if pd.Index(contexts.labels, tupleize_cols=False).equals(
+        pd.Index(queries.labels, tupleize_cols=False)
+    ):
+        return contexts
+    own, theirs = keys(contexts.labels), keys(queries.labels)
+    if own.has_duplicates:
+        twice = contexts.labels[own.duplicated().argmax()]
+        raise InputError(f"Two contexts have the label {show(twice)}. Give each task one.")
+    found = own.get_indexer(theirs)
+    alone = found < 0
+    _warn_of_strangers(contexts.labels[~own.isin(theirs)], queries.labels[alone], not alone.all())
+    if not alone.any():
+        return contexts if own.equals(theirs) else contexts.select(found)
+    each = np.arange(len(queries))
+    both = concatenate([contexts, queries.emptied(each)])
+    return both.select(np.where(alone, len(own) + each, found))
 
 
-def _common_schema(first: "Tasks", second: "Tasks") -> Schema:
+def _warn_of_strangers(unused: np.ndarray, alone: np.ndarray, any_match: bool) -> None:
+    """Queries may lack a context, but not because their label is spelled another way."""
+    if not len(unused) or not len(alone):
+        return
+    if alike := misspelling(alone, unused):
+        warn(
+            f"The queries of {show(alike[0])} have no context, though there is one of "
+            f"{show(alike[1])}. If they are one task, spell them alike."
+        )
+    elif not any_match:
+        warn(
+            f"No context has the label of a query, so the prior alone predicts. The contexts are "
+            f"of {listing(unused, 3)}, and the queries of {listing(alone, 3)}. Label them alike."
+        )
+
+
+def _check_positions(contexts: Observations, queries: Observations) -> None:
+    if len(contexts) != len(queries):
+        raise InputError(
+            f"There are {len(contexts)} contexts, but queries for {len(queries)} tasks. Give one "
+            "set of inputs for each, in the same order; a set may be empty."
+        )
+    if len(contexts) == 1:
+        return
+    own, theirs = (pd.Index(part.labels, tupleize_cols=False) for part in (contexts, queries))
+    if not own.equals(theirs) and (astray := (own != theirs) & theirs.isin(own)).any():
+        place = int(astray.argmax())
+        raise InputError(
+            f"At position {place} the context is of task {plain(own[place])!r}, but the query "
+            f"is of task {plain(theirs[place])!r}. Put both in one order."
+        )
+
+
+def _common_schema(first: Observations, second: Observations) -> Schema:
     """The first's schema, with the second's further levels after its own."""
     own, other = first.schema, second.schema
     if own == other and not first.unseen and not second.unseen:
@@ -153,11 +179,11 @@ def _parts(schema: Schema) -> dict[str, list[str]]:
     return names | {"measures": [role for role, _ in schema.measures]}
 
 
-def _pooled_in(tasks: "Tasks") -> tuple[Column, ...]:
+def _pooled_in(tasks: Observations) -> tuple[Column, ...]:
     """The pooled columns, with the levels that the tasks hold beyond their schema."""
     columns = []
     for i, c in enumerate(tasks.schema.pooled):
-        held = tasks.extras["levels"][:, i].unique().tolist()
+        held = np.unique(tasks.levels[:, i]).tolist()
         new = [tasks.unseen[index] for index in held if index in tasks.unseen]
         columns.append(replace(c, levels=(*c.levels, *new)))
     return tuple(columns)
@@ -180,5 +206,5 @@ def _extended(columns: tuple[Column, ...], others: tuple[Column, ...]) -> tuple[
             f"{c.name!r} the same ordered categories in both tables."
         )
 
-    names = [other.name for other in others]
-    return tuple(extend(c, others[matches(c.name, names)[0]]) for c in columns)
+    found = match_all([c.name for c in columns], [other.name for other in others])
+    return tuple(extend(c, others[at[0]]) for c, at in zip(columns, found, strict=True))

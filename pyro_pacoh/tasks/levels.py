@@ -9,8 +9,8 @@ import pandas as pd
 
 from ..errors import warn
 from .columns import Column, storable
-from .missing import is_missing, refuse_missing
-from .names import Locator, column, key, misspelling, positions_by_key, show
+from .missing import factorize, is_missing, refuse_missing
+from .names import Locator, column, key, misspelling, positions_by_key, select, show
 
 #: A level that is not given.
 UNKNOWN = -1
@@ -29,14 +29,22 @@ def group(
     frame: pd.DataFrame, task: Sequence[str], locate: Locator
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each row's task, numbered in order of appearance, and the tasks' labels."""
+    owners = np.zeros(len(frame), np.int64)
     for name in task:
-        refuse_missing(name, column(frame, name), locate)
-    codes, seen = pd.factorize(labels_of(frame, task))
-    labels = np.array(seen)
-    if labels.dtype != object:
-        return codes, labels
-    same, _ = pd.factorize(keys(labels))
-    return same[codes], labels[np.unique(same, return_index=True)[1]]
+        codes, count = _label_codes(name, column(frame, name), locate)
+        owners = codes if len(task) == 1 else pd.factorize(owners * count + codes)[0]
+    # The numbers rise by one at each task's first row.
+    firsts = np.flatnonzero(np.diff(np.maximum.accumulate(owners), prepend=-1))
+    return owners, np.array(labels_of(select(frame, task).iloc[firsts], task))
+
+
+def _label_codes(name: str, values: pd.Series, locate: Locator) -> tuple[np.ndarray, int]:
+    codes, seen = factorize(values)
+    if (codes < 0).any() or is_missing(pd.Series(seen)).any():
+        refuse_missing(name, values, locate)
+    if (labels := np.array(seen)).dtype == object:
+        codes = pd.factorize(keys(labels))[0][codes]
+    return codes, len(seen)
 
 
 def keys(labels: np.ndarray) -> pd.Index:
@@ -92,3 +100,12 @@ def task_levels(levels: np.ndarray, owners: np.ndarray, count: int) -> np.ndarra
     rows, columns = np.nonzero((levels != UNKNOWN) & (levels != highest[owners]))
     highest[owners[rows], columns] = UNKNOWN
     return highest
+
+
+def nested_levels(
+    pooled: Sequence[Column], levels: np.ndarray, owners: np.ndarray, count: int
+) -> np.ndarray:
+    """`task_levels` of the columns that describe whole tasks, and `UNKNOWN` for the others."""
+    if not any(c.per_task for c in pooled):
+        return np.full((count, len(pooled)), UNKNOWN)
+    return np.where([c.per_task for c in pooled], task_levels(levels, owners, count), UNKNOWN)

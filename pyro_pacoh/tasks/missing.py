@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from ..errors import InputError, warn
-from .names import Locator, listing
+from .names import Locator, column_at, listing, number_columns
 
 FIT_WITH_GAPS = "leave out such rows, or fit to tasks made with keep_missing=True"
 _DROP = "pass drop_missing=True to leave out such rows"
@@ -18,17 +18,22 @@ def is_missing(values: pd.Series) -> np.ndarray:
         return ~np.isfinite(values.to_numpy(dtype=np.float64, na_value=np.nan))
     if values.dtype.kind != "O":
         return values.isna().to_numpy()
-    try:
-        codes, seen = pd.factorize(values)
-    except TypeError:
-        raise InputError(
-            f"Column {values.name!r} holds lists or arrays. Give each entry a column of its own."
-        ) from None
+    codes, seen = factorize(values)
     blank = [
         not value.strip() if isinstance(value, str) else _is_infinite(value)
         for value in seen.tolist()
     ]
     return np.array([*blank, True])[codes]
+
+
+def factorize(values: pd.Series) -> tuple[np.ndarray, pd.Index]:
+    """`pandas.factorize`, for a column that the user gave."""
+    try:
+        return pd.factorize(values)
+    except TypeError:
+        raise InputError(
+            f"Column {values.name!r} holds lists or arrays. Give each entry a column of its own."
+        ) from None
 
 
 def refuse_missing(
@@ -68,7 +73,10 @@ def complete_rows(
     if drop_missing and keep_missing:
         raise InputError("Pass only one of drop_missing=True and keep_missing=True.")
     complete = np.ones(len(frame), dtype=bool)
-    for name, values in frame.items():
+    numbers = np.array(sorted(number_columns(frame)), int)
+    are_finite = np.isfinite(frame.iloc[:, numbers].to_numpy(np.float64)).all(0)
+    for position in np.setdiff1d(np.arange(frame.shape[1]), numbers[are_finite]).tolist():
+        name, values = frame.columns[position], column_at(frame, position)
         missing = is_missing(values)
         if missing.all():
             raise InputError(

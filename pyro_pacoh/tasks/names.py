@@ -30,44 +30,91 @@ def fold(name: Any) -> str:
 
 def matches(name: Any, names: Iterable[Any]) -> list[int]:
     """The positions of `name`: of its exact spelling if that occurs, else of any other."""
+    return match_all([name], names)[0]
+
+
+def match_all(wanted: Sequence[Any], names: Iterable[Any]) -> list[list[int]]:
+    """`matches` for each of `wanted`, in time linear in both."""
+
+    def positions(spell: Callable[[str], str]) -> dict[str, list[int]]:
+        found: dict[str, list[int]] = {}
+        for i, text in enumerate(texts):
+            found.setdefault(spell(text), []).append(i)
+        return found
+
     texts = [str(other) for other in names]
-    exact = [i for i, text in enumerate(texts) if text == str(name)]
-    return exact or [i for i, text in enumerate(texts) if fold(text) == fold(name)]
+    exact = positions(str)
+    loose = {} if all(str(name) in exact for name in wanted) else positions(fold)
+    return [exact.get(str(name)) or loose.get(fold(name), []) for name in wanted]
 
 
 def find(name: Any, names: Sequence[Any]) -> int:
     """The one position of the column `name`."""
-    found = matches(name, names)
-    if len(found) > 1:
-        raise InputError(f"{len(found)} columns are called {show(name)}. Rename all but one.")
-    if not found:
-        spellings = {fold(other): other for other in names}
-        close = difflib.get_close_matches(fold(name), spellings, n=1)
-        hint = f" Did you mean {show(spellings[close[0]])}?" if close else ""
-        raise InputError(f"There is no column {show(name)} among {listing(names)}.{hint}")
-    return found[0]
+    return find_all([name], names)[0]
+
+
+def find_all(wanted: Sequence[Any], names: Sequence[Any]) -> list[int]:
+    """`find` for each of `wanted`."""
+    matched = match_all(wanted, names)
+    for name, found in zip(wanted, matched, strict=True):
+        if len(found) > 1:
+            raise InputError(f"{len(found)} columns are called {show(name)}. Rename all but one.")
+        if not found:
+            spellings = {fold(other): other for other in names}
+            close = difflib.get_close_matches(fold(name), spellings, n=1)
+            hint = f" Did you mean {show(spellings[close[0]])}?" if close else ""
+            raise InputError(f"There is no column {show(name)} among {listing(names)}.{hint}")
+    return [found[0] for found in matched]
 
 
 def has(frame: pd.DataFrame, name: Any) -> bool:
     """Whether `column` finds `name`."""
-    return bool(matches(name, _names(frame)))
+    return (isinstance(name, str) and name in frame.columns) or holds(frame, (name,))
+
+
+def holds(frame: pd.DataFrame | None, names: Sequence[Any]) -> bool:
+    """Whether there are `names`, and `frame` has them all."""
+    return frame is not None and bool(names) and all(match_all(names, column_names(frame)))
 
 
 def column(frame: pd.DataFrame, name: Any) -> pd.Series:
     """The column `name` of `frame`, or else that level of its index, whatever its letter case."""
     if frame.columns.is_unique and isinstance(name, str) and name in frame.columns:
         return _in_numpy(frame[name])
-    names = _names(frame)
-    position = find(name, names)
+    return column_at(frame, find(name, column_names(frame)))
+
+
+def column_at(frame: pd.DataFrame, position: int) -> pd.Series:
+    """The column at this position of `column_names`."""
     if position < frame.shape[1]:
         return _in_numpy(frame.iloc[:, position])
-    level = frame.index.get_level_values(frame.index.names.index(names[position]))
+    name = column_names(frame)[position]
+    level = frame.index.get_level_values(frame.index.names.index(name))
     return _in_numpy(pd.Series(level.array, frame.index, name=level.name))
 
 
-def _names(frame: pd.DataFrame) -> list[Any]:
-    levels = [name for name in frame.index.names if name is not None]
-    return [*frame.columns, *(name for name in levels if not matches(name, frame.columns))]
+def column_names(frame: pd.DataFrame) -> list[Any]:
+    """The names of the columns, and then of the index's levels that no column hides."""
+    names, levels = frame.columns.tolist(), [n for n in frame.index.names if n is not None]
+    hidden = match_all(levels, names) if levels else []
+    return names + [level for level, found in zip(levels, hidden, strict=True) if not found]
+
+
+def select(frame: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
+    """A table of just the columns that `column` finds by `names`, under those names."""
+    positions = find_all(names, column_names(frame))
+    if max(positions) >= frame.shape[1]:
+        levels = (column_at(frame, i) for i in range(frame.shape[1], max(positions) + 1))
+        frame = pd.concat([frame, *levels], axis=1)
+    return frame.iloc[:, positions].set_axis(list(names), axis=1)
+
+
+def number_columns(frame: pd.DataFrame) -> set[int]:
+    """The positions of the columns of NumPy's floats and integers, which are handled as a block.
+
+    pandas takes longer to hand out one column than to convert a thousand numbers.
+    """
+    return {i for i, t in enumerate(frame.dtypes) if isinstance(t, np.dtype) and t.kind in "fiu"}
 
 
 def _in_numpy(values: pd.Series) -> pd.Series:

@@ -1,7 +1,7 @@
 """Which column of a table plays which part."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Any
 
@@ -97,14 +97,22 @@ class Roles:
 
     def read(
         self, path: str | PathLike[str], ordered: Sequence[Any] | None, options: ReadOptions
-    ) -> pd.DataFrame:
-        """These columns of a file. `ordered` has the target's classes, if it is ordinal."""
+    ) -> tuple[pd.DataFrame, "Roles"]:
+        """These columns of a file, and the roles with any column that limits such as "<0.5" add.
+
+        `ordered` has the target's classes, if it is ordinal.
+        """
         kinds: dict[str, str | None] = dict.fromkeys(self.names[1:])
         kinds |= dict.fromkeys(self.measures.values(), "number")
         as_typed = [*self.task[1:], *self.pooled, *(self.y if ordered is not None else ())]
         as_typed += as_list(self.measures.get("censored"))
         kinds |= dict.fromkeys(as_typed, "category")
-        frame = read_table(path, self.task[0], kinds, **options).values
+        sides = self.measures.get("censored", f"{self.y[0]} is censored")
+        limits = (self.y[0], sides) if len(self.y) == 1 else None
+        frame = read_table(path, self.task[0], kinds, (), limits, **options).values
+        roles = (
+            replace(self, measures=self.measures | {"censored": sides}) if sides in frame else self
+        )
         for name in self.pooled:
             if "NA" in frame[name].cat.categories:
                 warn(
@@ -113,7 +121,7 @@ class Roles:
                 )
         target = column(frame, self.y[0])
         if not isinstance(target.dtype, pd.CategoricalDtype) and ordered is None:
-            return frame
+            return frame, roles
         # A file declares no classes, so one that only rows without information have is none.
         is_used = np.zeros(len(frame), bool)
         is_used[informative_rows(frame, self.measures, self.y)] = True
@@ -121,7 +129,7 @@ class Roles:
             target = _in_order(target.where(is_used), as_list(ordered), frame)
         elif not is_used.all() and not target.cat.ordered:
             target = target.where(is_used).cat.remove_unused_categories()
-        return frame.assign(**{self.y[0]: target})
+        return frame.assign(**{self.y[0]: target}), roles
 
 
 def _in_order(values: pd.Series, classes: list[Any], frame: pd.DataFrame) -> pd.Categorical:

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from ..errors import FormatError, InputError
-from .arrays import as_array, as_frame, finite_copy, is_numeric
-from .columns import Column, Kind, encode_columns, is_anonymous
+from .arrays import as_array, as_table, finite_copy, is_numeric
+from .columns import Column, Kind, encode_columns, is_anonymous, spans
 from .imputation import Imputer
 from .measures import ROLES
-from .names import Locator, has, listing, locator, matches, show
+from .names import Locator, holds, listing, locator, show
 
 _COLUMN_FIELDS = ("inputs", "targets", "covariates", "pooled")
 
@@ -83,6 +83,11 @@ class Schema:
     def covariate_names(self) -> tuple[str, ...]:
         """A name for each entry of the encoded covariates."""
         return _feature_names(self.covariates)
+
+    @cached_property
+    def since_start(self) -> list[int]:
+        """The positions in x of the inputs that count from each task's start."""
+        return [span.start for c, span in spans(self.inputs) if c.since_start]
 
     @property
     def x_shape(self) -> tuple[int, ...]:
@@ -201,32 +206,12 @@ def encode(
     return encode_columns(columns, frame, locate or _row, gaps)
 
 
-def as_table(
-    values: Any, names: tuple[str, ...], what: str, targets: tuple[str, ...] = ()
-) -> pd.DataFrame | None:
-    """`as_frame`, which also takes a Series that holds `names`.
-
-    That is a row, or a column, of `names` or of `targets`, that has the others in its index.
-    """
-    if not isinstance(values, pd.Series):
-        return as_frame(values, what)
-    is_row = values.index.inferred_type in ("string", "mixed-integer")
-    if is_row and names and all(matches(name, values.index) for name in names):
-        return pd.DataFrame([values.tolist()], [values.name or 0], values.index)
-    is_column = matches(values.name, (*names, *targets)) and any(values.index.names)
-    return values.to_frame() if is_column and holds(values.to_frame(), names) else None
-
-
 def _row(position: int) -> str:
     return f"row {position}"
 
 
 def _feature_names(columns: tuple[Column, ...]) -> tuple[str, ...]:
     return tuple(name for c in columns for name in c.feature_names)
-
-
-def holds(frame: pd.DataFrame | None, names: tuple[str, ...]) -> bool:
-    return frame is not None and bool(names) and all(has(frame, name) for name in names)
 
 
 def _is_encoded(columns: tuple[Column, ...], array: np.ndarray, given: Any) -> bool:

@@ -1,7 +1,7 @@
 """One task from arrays, a table or a row, with covariates that may be given apart."""
 
 from collections.abc import Mapping
-from functools import lru_cache
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,33 +9,31 @@ import pandas as pd
 import torch
 
 from ..errors import InputError, warn
-from .arrays import as_array, as_frame
+from .arrays import as_array, as_frame, as_table
 from .columns import is_anonymous, spans
-from .encoding import Fields, gather, no_covariates, read_covariates, require_descriptions
-from .filling import timed_features
+from .encoding import assemble, no_columns, no_covariates, read_covariates, require_descriptions
 from .levels import UNKNOWN, UNNAMED, encode_levels, group
 from .measures import NEUTRAL, informative_rows
 from .missing import is_missing
-from .names import Locator, column, has, key, listing, locator, matches
-from .schema import Schema, as_table, encode, holds
+from .names import Locator, column, has, holds, key, listing, locator, matches
+from .observations import Observations, shifted
+from .schema import Schema, encode
 
 
-def one_task(
+def encode_task(
     schema: Schema,
     x: Any,
     y: Any = None,
     covariates: Any = None,
     *,
     query: bool = False,
-    continues: bool = False,
-    start: torch.Tensor | None = None,
-) -> Fields:
+    after: Observations | None = None,
+) -> Observations:
     """One task, from arrays or a table.
 
     Args:
-        query: it needs no targets. If its rows are of several tasks, "mixed" is among the fields.
-        continues: it belongs to a task whose covariates are known.
-        start: of that task, which encoded times count from.
+        query: it needs no targets.
+        after: the task's earlier points, which have its covariates and its start.
     """
     if _is_reordered(x, y):
         raise InputError("x and y have the same rows in another order. Pass y.loc[x.index].")
@@ -44,86 +42,95 @@ def one_task(
     if table is not None and not query and len(table):
         kept = informative_rows(table, dict(schema.measures), schema.y_columns if y is None else ())
         if len(kept) < len(table):
-            return _without_void_rows(schema, table, y, covariates, kept, continues, start)
-    labelled = holds(table, schema.task_columns)
-    locate = None if table is None else locator(table, schema.task_columns * labelled)
+            return _encode_rows(kept, schema, table, y, covariates, after)
+    named = schema.task_columns * holds(table, schema.task_columns)
+    locate = None if table is None else locator(table, named)
     inputs = schema.encode_x(x if table is None else table, locate, schema.keep_missing).numpy()
     targets = None if query else _targets(schema, y, table, len(inputs), locate)
     frame = _other_columns(schema, table, x, y, len(inputs))
     locate = locate or locator(frame)
 
-    fields: Fields = {"labels": np.array([None if query else 0])}
-    if len(frame) and (task := [name for name in schema.task_columns if has(frame, name)]):
-        named = ~np.any([is_missing(column(frame, name)) for name in task], axis=0)
-        _, labels = group(frame if named.all() else frame[named], task, locate)
-        if len(labels) > 1 and not query:
-            raise InputError(
-                f"The table holds {len(labels)} values of {listing(task)}. Give one task's rows, "
-                "or use posterior.predict or adapt_many for several."
-            )
-        if len(labels) > 1:
-            fields["mixed"] = True
-        elif len(labels) and len(task) == len(schema.task_columns):
-            fields = {"labels": labels, "labelled": True}
-    if len(frame) and covariates is None and not continues:
+    given = _label(schema, frame, locate, query, after)
+    if len(frame) and covariates is None and after is None:
         require_descriptions(schema, frame)
     described = None if covariates is None else _description(schema, covariates)
-    if described is None and schema.covariates and not continues and not len(frame):
+    if described is None and schema.covariates and after is None and not len(frame):
         raise no_covariates(schema)
-    owners = np.zeros(len(inputs), int)
-    fields |= gather(schema, inputs, targets, frame, owners, 1, locate)
+    labels = np.array([None if query else 0]) if given is None else given
+    task = assemble(schema, inputs, targets, np.zeros(len(inputs), int), labels, frame, locate)
+    task = replace(task, labelled=given is not None, source_index=frame.index)
     if described is not None:
-        _describe(fields, described, frame)
-    if (
-        (timed := timed_features(schema))
-        and table is None
-        and _counts_from_start(schema, x, len(inputs))
-    ):
-        starts = np.zeros(len(timed)) if start is None else start.nan_to_num().numpy()
-        fields["x"][:, timed] += starts
-        fields["task_extras"]["starts"] = starts[None]
-    return fields
+        task = _described(task, described, frame)
+    if schema.since_start and table is None and _counts_from_start(schema, x, len(inputs)):
+        starts = np.zeros_like(task.starts) if after is None else np.nan_to_num(after.starts[:1])
+        task = replace(task, x=shifted(schema, task.x, starts), starts=starts)
+    return task
 
 
-def _without_void_rows(
+def _encode_rows(
+    kept: np.ndarray,
     schema: Schema,
     table: pd.DataFrame,
     y: Any,
     covariates: Any,
-    kept: np.ndarray,
-    continues: bool,
-    start: torch.Tensor | None,
-) -> Fields:
+    after: Observations | None,
+) -> Observations:
+    """`encode_task` for just the `kept` rows."""
     if y is not None:
         if len(y) != len(table):
             raise InputError(
                 f"There are {len(y)} targets for {len(table)} rows of x. Give one a row."
             )
         y = y.iloc[kept] if isinstance(y, pd.Series | pd.DataFrame) else as_array(y, "y")[kept]
-    if not len(kept) and covariates is None and schema.covariates and not continues:
+    if not len(kept) and covariates is None and schema.covariates and after is None:
         covariates = table
-    fields = one_task(schema, table.iloc[kept], y, covariates, continues=continues, start=start)
-    return fields | {"rows": kept[fields["rows"]], "source_index": table.index}
+    task = encode_task(schema, table.iloc[kept], y, covariates, after=after)
+    return replace(task, rows=kept[task.rows], source_index=table.index)
 
 
-def neutral_fields(schema: Schema, x: Any, covariates: torch.Tensor | None) -> Fields:
+def encode_grid(schema: Schema, x: Any, covariates: Any) -> Observations:
     """See `Tasks.at`."""
-    inputs = schema.encode_x(x)
-    count = len(inputs)
-    extras = {role: np.full(count, NEUTRAL[role]) for role, _ in schema.measures}
-    if schema.pooled:
-        extras["levels"] = np.full((count, len(schema.pooled)), UNNAMED)
-    timed = timed_features(schema)
-    return {
-        "x": inputs,
-        "y": np.zeros((count, *schema.y_shape)),
-        "sizes": [count],
-        "schema": schema,
-        "labels": np.array([None]),
-        "covariates": None if covariates is None else covariates[None],
-        "extras": extras,
-        "task_extras": {"starts": np.zeros((1, len(timed)))} if timed else {},
-    }
+    inputs = schema.encode_x(x).numpy()
+    count, pooled = len(inputs), len(schema.pooled)
+    described = np.zeros(schema.n_covariates) if covariates is None else covariates
+    return Observations(
+        schema=schema,
+        x=inputs,
+        y=np.zeros((count, *schema.y_shape)),
+        measures={role: np.full(count, NEUTRAL[role]) for role, _ in schema.measures},
+        levels=np.full((count, pooled), UNNAMED),
+        rows=np.arange(count),
+        sizes=np.array([count]),
+        labels=np.array([None]),
+        covariates=as_array(described, "covariates").astype(np.float64)[None],
+        task_levels=np.full((1, pooled), UNKNOWN),
+        starts=np.zeros((1, len(schema.since_start))),
+        sources={},
+        unseen={},
+        labelled=False,
+        source_index=None,
+    )
+
+
+def _label(
+    schema: Schema, frame: pd.DataFrame, locate: Locator, query: bool, after: Observations | None
+) -> np.ndarray | None:
+    """The one label that the rows give, in an array, if they give one."""
+    if not len(frame) or not (task := [name for name in schema.task_columns if has(frame, name)]):
+        return None
+    named = ~np.any([is_missing(column(frame, name)) for name in task], axis=0)
+    _, labels = group(frame if named.all() else frame[named], task, locate)
+    if len(labels) > 1 and not query:
+        raise InputError(
+            f"The table holds {len(labels)} values of {listing(task)}. Give one task's rows, "
+            "or use posterior.predict or adapt_many for several."
+        )
+    if len(labels) > 1 and after is not None and len(after.rows):
+        warn(
+            f"The rows are of several values of {listing(schema.task_columns)}, but all are "
+            "predicted from one task's context. For many tasks, use posterior.predict."
+        )
+    return labels if len(labels) == 1 and len(task) == len(schema.task_columns) else None
 
 
 def _targets(
@@ -163,12 +170,7 @@ def _other_columns(
         for name in wanted
         if name not in schema.y_columns and has(frame, name)
     }
-    return pd.DataFrame(columns, frames[0].index, copy=False) if frames else _no_columns(count)
-
-
-@lru_cache(maxsize=256)
-def _no_columns(count: int) -> pd.DataFrame:
-    return pd.DataFrame(index=pd.RangeIndex(count))
+    return pd.DataFrame(columns, frames[0].index, copy=False) if frames else no_columns(count)
 
 
 def _description(schema: Schema, covariates: Any) -> pd.DataFrame | np.ndarray | None:
@@ -194,9 +196,12 @@ def _description(schema: Schema, covariates: Any) -> pd.DataFrame | np.ndarray |
     return frame
 
 
-def _describe(fields: Fields, described: pd.DataFrame | np.ndarray, rows: pd.DataFrame) -> None:
-    """Give one task's fields the covariates, and pooled levels, that were passed apart."""
-    schema, owners = fields["schema"], np.zeros(len(described), int)
+def _described(
+    task: Observations, described: pd.DataFrame | np.ndarray, rows: pd.DataFrame
+) -> Observations:
+    """One task with the covariates, and pooled levels, that were passed apart."""
+    schema, owners = task.schema, np.zeros(len(described), int)
+    task_levels, unseen = task.task_levels.copy(), dict(task.unseen)
     if isinstance(described, pd.DataFrame):
         for c in schema.covariates:
             if not has(described, c.name) and not has(rows, c.name):
@@ -204,25 +209,26 @@ def _describe(fields: Fields, described: pd.DataFrame | np.ndarray, rows: pd.Dat
         given = read_covariates(schema, described, owners, 1, locator(described))
         for i, c in enumerate(schema.pooled):
             if c.per_task and has(described, c.name):
-                levels = encode_levels(c, column(described, c.name), fields["unseen"])
-                own = fields["extras"]["levels"][:, i]
+                levels = encode_levels(c, column(described, c.name), unseen)
+                own = task.levels[:, i]
                 if len({*levels, *own} - {UNKNOWN}) > 1:
                     raise InputError(
                         f"covariates= and the rows give several levels of {c.name!r}. Give one."
                     )
-                fields["task_extras"]["levels"][0, i] = max(levels.max(), own.max(initial=UNKNOWN))
+                task_levels[0, i] = max(levels.max(), own.max(initial=UNKNOWN))
     else:
         given = described[:1]
         if not np.array_equal(described, given[owners], equal_nan=True):
             raise InputError("covariates= has rows that differ. Give one task's values.")
-    own = fields["covariates"]
+    own = task.covariates
     for c, span in spans(schema.covariates):
         if (np.abs(given - own)[:, span] > 0).any():
             warn(
                 f"covariates= and the table differ in {c.name!r}, and the table's value is not "
                 "used. Give it in only one of them."
             )
-    fields["covariates"] = np.where(np.isnan(given), own, given)
+    covariates = np.where(np.isnan(given), own, given)
+    return replace(task, covariates=covariates, task_levels=task_levels, unseen=unseen)
 
 
 def _unless_numbered_row(schema: Schema, x: Any) -> Any:

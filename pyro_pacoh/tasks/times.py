@@ -51,10 +51,10 @@ def zone_of(name: str, values: pd.Series) -> str:
     return "UTC" if True in examples else ""
 
 
-def days_since(name: str, values: pd.Series, origin: str | None, zone: str | None) -> pd.Series:
+def days_since(name: str, values: pd.Series, origin: str | None, zone: str) -> pd.Series:
     """The days from `origin` to each date, for a column that was learned in `zone`."""
     stamps = to_utc(values)
-    if zone is not None and stamps.notna().all() and bool(zone) != bool(zone_of(name, values)):
+    if stamps.notna().all() and bool(zone) != bool(zone_of(name, values)):
         if zone:
             first = np.ones(len(stamps), bool)  # of an hour that the clocks repeat
             stamps = to_utc(stamps.dt.tz_localize(zone, first, "shift_forward"))
@@ -68,7 +68,7 @@ def days_since(name: str, values: pd.Series, origin: str | None, zone: str | Non
     return (stamps - pd.Timestamp(origin)) / DAY
 
 
-def to_dates(elapsed: np.ndarray, origin: str, zone: str | None) -> Any:
+def to_dates(elapsed: np.ndarray, origin: str, zone: str) -> Any:
     """The dates that lie `elapsed` after `origin`."""
     stamps = np.datetime64(origin, "us") + elapsed
     return pd.DatetimeIndex(stamps, tz="UTC").tz_convert(zone).array if zone else stamps
