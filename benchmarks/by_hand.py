@@ -12,7 +12,7 @@ from pyro_pacoh.families.bnn.gaussian import GaussianProblem
 from pyro_pacoh.families.bnn.response import NOISE_FLOOR
 from pyro_pacoh.inference.target import Target
 from pyro_pacoh.inference.vi import mirrored_noise
-from pyro_pacoh.model.laplace import laplace
+from pyro_pacoh.model.proposal import at_the_mode
 from tests.conjugate import SPREAD
 
 LOG_2PI = math.log(2 * math.pi)
@@ -158,10 +158,11 @@ def linear_by_importance_sampling(posterior, noise=0.3):
         gibbs = Target(
             lambda w: sum(_linear_terms(w, fixed, batch, noise)), start, 0 * start + SPREAD
         )
-        mode, root, log_volume = laplace(gibbs)
+        found = at_the_mode(gibbs, torch.zeros_like(start))
         draws = mirrored_noise((len(batch.x), count, 2), center)
-        log_proposal = -(draws.square() + LOG_2PI).sum(-1) / 2 - log_volume
-        log_weights = sum(_linear_terms(mode + draws @ root, center, batch, noise)) - log_proposal
+        log_proposal = -(draws.square() + LOG_2PI).sum(-1) / 2 - found.log_volume
+        w, log_proposal = gibbs.unstandardise(found.at(draws)), log_proposal - 2 * math.log(SPREAD)
+        log_weights = sum(_linear_terms(w, center, batch, noise)) - log_proposal
         return log_weights.logsumexp(-1) - math.log(count)
 
     return _with_hyper_prior(posterior, log_evidence)

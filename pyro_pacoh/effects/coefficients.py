@@ -18,8 +18,8 @@ from ..posterior.posterior import Posterior
 from ..runtime.isolation import isolated
 from ..runtime.tracing import Sites
 from ..tasks import Batch
+from .draws import hyper_posterior_draws
 from .explanation import Estimate, Explanation, add_row, contrasts, notes_on_columns
-from .hamiltonian import hyper_posterior_draws
 from .links import function_units, notes_on_scale, own_values, thresholds
 
 Rows = Iterator[tuple[str, np.ndarray]]

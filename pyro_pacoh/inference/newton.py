@@ -142,11 +142,13 @@ class Newton:
         slope = share * whitened.square().sum(-1, True)
         shorter = reach * (slope / (2 * (slope - gain))).nan_to_num(0.0).clamp(0.1, 0.5)
         longer = search.radius.maximum(reach * torch.where(gain > promise / 2, 3.0, 1.0))
+        # A Hessian that foretold the gain is that of a Gaussian, and holds there too.
+        is_news = is_better & (((gain - promise).abs() > 1e-3 * promise) | (search.age > 0))
         search = Search(
             Points(*(new.where(is_better, old) for new, old in zip(at, before, strict=True))),
             root.where(is_better, search.root),
             longer.where(is_better, shorter).where(is_moving, search.radius),
-            search.gained + gain.where(is_better, 0),
+            search.gained + gain.where(is_news, 0),
             search.age + 1,
         )
         is_due = search.age >= every or self.has_arrived(search).all()

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..inference.target import Target
-from .laplace import derivatives
+from ..inference.newton import by_autograd, hessian_products
+from ..inference.target import Points, Target
 
 _DENSE_SHARE = 0.25
 _LARGEST_ERROR = 1e-3
@@ -30,7 +30,8 @@ class Sparsity(NamedTuple):
     @classmethod
     def of(cls, target: Target) -> "Sparsity | None":
         """That of a few targets at a random point; None if it would save little."""
-        _, hessian = derivatives(target, 0.1 * torch.randn_like(target.centre))
+        u = 0.1 * torch.randn_like(target.centre)
+        _, hessian = hessian_products(target, u, torch.eye(target.size).to(u))
         pattern = (hessian != 0).flatten(0, -3).any(0)
         pattern = pattern | pattern.T
         is_hub = pattern.sum(-1) > _DENSE_SHARE * target.size
@@ -46,14 +47,14 @@ class Sparsity(NamedTuple):
             return None
         return cls(pattern, torch.from_numpy(colours).to(pattern.device), is_hub.nonzero()[:, 0])
 
-    def derivatives(self, target: Target, u: Tensor) -> tuple[Tensor, Tensor]:
-        """The gradient and the Hessian. A random product tells if the pattern misses any entry."""
+    def derivatives(self, target: Target, u: Tensor, root: Tensor) -> tuple[Points, Tensor]:
+        """As `by_autograd`. A random product tells if the pattern misses any entry."""
         probe = torch.randn(1, target.size, dtype=u.dtype, device=u.device)
         sums = torch.nn.functional.one_hot(self.colours).T.to(u)
-        gradient, products = derivatives(target, u, torch.cat([sums, probe]))
+        at, products = hessian_products(target, u, torch.cat([sums, probe]))
         hessian = products[..., self.colours, :] * self.pattern
         hessian[..., self.hubs] = hessian[..., self.hubs, :].mT
         error = (probe @ hessian - products[..., -1:, :]).norm(dim=-1)
         if (error > _LARGEST_ERROR * products[..., -1:, :].norm(dim=-1)).any():
-            return derivatives(target, u)
-        return gradient, hessian
+            return by_autograd(target, u, root)
+        return at, hessian

@@ -262,7 +262,7 @@ def test_a_sparse_hessian_equals_torchs(extra):
 
     with isolated(0):
         sparsity, u = Sparsity.of(target(0.0)), torch.randn(1, 1, 40, dtype=torch.float64)
-        _, found = sparsity.derivatives(target(extra), u)
+        _, found = sparsity.derivatives(target(extra), u, torch.eye(40))
     assert sparsity.colours.max() == 3
     torch.testing.assert_close(found[0], torch.func.hessian(density)(u[0, 0], extra))
 

@@ -21,6 +21,7 @@ NEVER_SAVED = {
     "Adaptation.Encoded",
     "Adaptation.MinimisedBound",
     "Adaptation.SteinDescent",
+    "Method.CorrectedLaplace",  # not before format 3
 }
 
 
