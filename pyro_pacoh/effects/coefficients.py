@@ -8,11 +8,13 @@ from typing import NamedTuple, cast
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.utils._pytree import tree_map
 
-from ..families import likelihoods
+from .. import likelihoods
 from ..families.linear import Linear
-from ..families.parts import Tree
+from ..model.gaussian.program import GaussianProgram, TaskPrior
+from ..parts import Tree
 from ..posterior.fit import Fit
 from ..posterior.posterior import Posterior
 from ..runtime.isolation import isolated
@@ -20,9 +22,7 @@ from ..runtime.tracing import Sites
 from ..tasks import Batch
 from .draws import hyper_posterior_draws
 from .explanation import Estimate, Explanation, add_row, contrasts, notes_on_columns
-from .links import function_units, notes_on_scale, own_values, thresholds
-
-Rows = Iterator[tuple[str, np.ndarray]]
+from .links import function_units, notes_on_scale, own_values, ratio_of, thresholds
 
 _LINKS = {"target_correlation": "between groups", "noise_correlation": "in noise"}
 _MOST_CORRELATED = 8
@@ -32,13 +32,18 @@ _FARTHEST_FIT = 3.0
 
 
 def has_coefficients(posterior: Posterior) -> bool:
-    """Whether this is a `Linear` with a density, on a scale that was not itself learned."""
+    """Whether this is a `Linear` with a density, on a scale that was not itself learned.
+
+    A subclass's own Pyro code counts, and must be linear too.
+    """
     fit = posterior.leading_fit
     return (
         posterior.stacking is None
         and isinstance(fit.model, Linear)
-        and not isinstance(fit.model.likelihood.warp, likelihoods.Skew)
+        and not isinstance(fit.model.observation.warp, likelihoods.Skew)
         and fit.objective.fidelity != "surrogate"
+        and not fit.model.is_changed
+        and (type(fit.model) is Linear or _is_linear(fit))
     )
 
 
@@ -46,19 +51,27 @@ def coefficients(posterior: Fit) -> Explanation:
     """Fixed effects, their spreads and correlations between tasks, and the likelihood's values."""
     z, notes = hyper_posterior_draws(posterior)
     rows: dict[str, Estimate] = {}
-    astray = []
-    for name, draws in _quantities(posterior, torch.cat([posterior.priors, z])):
+    astray, changes = [], []
+    for name, draws, is_change in _quantities(posterior, torch.cat([posterior.priors, z])):
         fitted, estimate = draws[: -len(z)].mean(), Estimate.of_draws(draws[-len(z) :])
         if (gap := abs(fitted - estimate.mean)) > _FARTHEST_FIT * estimate.stddev > 1e-9 * gap:
             astray.append(f"{name} to be {fitted:.4g}")
         add_row(rows, name, estimate)
+        changes += [next(reversed(rows))] * is_change
     if astray:
         notes.append(
             f"The fit has not converged: its predictions take {astray[0]}. Fit with more steps, or "
             "a larger batch_size."
         )
-    notes += notes_on_scale(cast(Linear, posterior.model).likelihood, posterior.schema)
-    return Explanation(rows, [*notes, *notes_on_columns(posterior.schema)])
+    likelihood, schema = cast(Linear, posterior.model).observation, posterior.schema
+    notes += [*notes_on_scale(likelihood, schema), *notes_on_columns(schema)]
+    return Explanation(rows, notes, ratios=changes if ratio_of(likelihood) else [])
+
+
+class _Row(NamedTuple):
+    name: str
+    values: np.ndarray
+    is_change: bool = False  # in f, for a step of a column
 
 
 class _Standardised(NamedTuple):
@@ -87,7 +100,7 @@ class _Standardised(NamedTuple):
         return _Standardised(own.means - first.means, roots, spreads, {})
 
 
-def _quantities(posterior: Fit, z: Tensor) -> Rows:
+def _quantities(posterior: Fit, z: Tensor) -> Iterator[_Row]:
     """Each row's name, and its value under each z."""
     model, schema = cast(Linear, posterior.model), posterior.schema
     with isolated(0), torch.no_grad():
@@ -104,19 +117,20 @@ def _quantities(posterior: Fit, z: Tensor) -> Rows:
         yield from _of_function(model, found, 0)
     elif schema.y_shape:
         for k, target in enumerate(schema.y_columns):
-            yield from ((f"{target}: {n}", v) for n, v in _of_function(model, found.function(k), k))
+            rows = _of_function(model, found.function(k), k)
+            yield from (row._replace(name=f"{target}: {row.name}") for row in rows)
     else:
         for k, level in list(enumerate(schema.classes or ()))[1:]:
             rows = _of_function(model, found.against_first(k), 0)
-            yield from ((f"{level}: {name}", value) for name, value in rows)
+            yield from (row._replace(name=f"{level}: {row.name}") for row in rows)
     pairs = [(a, b) for k, b in enumerate(schema.y_columns) for a in schema.y_columns[:k]]
     for where, values in correlations.items():
         for (first, second), value in zip(pairs, values.T, strict=True):
-            yield f"corr({first}, {second}) {where}", value
+            yield _Row(f"corr({first}, {second}) {where}", value)
 
 
-def _of_function(model: Linear, found: _Standardised, target: int) -> Rows:
-    schema, scaling, likelihood = model.data.schema, model.data.scaling, model.likelihood
+def _of_function(model: Linear, found: _Standardised, target: int) -> Iterator[_Row]:
+    schema, scaling, likelihood = model.data.schema, model.data.scaling, model.observation
     terms, by_input = _design(schema.inputs, scaling.x_shift, scaling.x_scale)
     described, by_covariate = _design(
         schema.covariates, scaling.covariate_shift, scaling.covariate_scale
@@ -127,22 +141,22 @@ def _of_function(model: Linear, found: _Standardised, target: int) -> Rows:
     fixed[:, 0, 0] += shift
     if isinstance(likelihood, likelihoods.Ordinal):  # thresholds take the intercept's place
         for name, cutpoint in thresholds(likelihood, schema, found.values):
-            yield name, cutpoint - fixed[:, 0, 0]
+            yield _Row(name, cutpoint - fixed[:, 0, 0])
         fixed[:, 0, 0] = 0
     for (i, j), name in _fixed_names(terms, described):
         if fixed[:, i, j].any():
-            yield name, fixed[:, i, j]
+            yield _Row(name, fixed[:, i, j], bool(i or j))
 
     root = unit * by_input @ found.roots
     spreads = np.linalg.norm(root, axis=-1)
     varying = np.flatnonzero(spreads.any(0)).tolist()
-    yield from ((f"sd({terms[j]})", spreads[:, j]) for j in varying)
+    yield from (_Row(f"sd({terms[j]})", spreads[:, j]) for j in varying)
     for i, j in combinations(varying if len(varying) <= _MOST_CORRELATED else (), 2):
         correlation = (root[:, i] * root[:, j]).sum(-1) / (spreads[:, i] * spreads[:, j])
         if np.abs(correlation).max() > 1e-9:
-            yield f"corr({terms[i]}, {terms[j]})", correlation
-    yield from ((f"sd({name})", unit * spread) for name, spread in found.spreads.items())
-    yield from own_values(found.values, shift, unit)
+            yield _Row(f"corr({terms[i]}, {terms[j]})", correlation)
+    yield from (_Row(f"sd({name})", unit * spread) for name, spread in found.spreads.items())
+    yield from (_Row(*each) for each in own_values(found.values, shift, unit))
 
 
 def _read(model: Linear, phi: Sites) -> tuple[_Standardised, Sites]:
@@ -152,24 +166,57 @@ def _read(model: Linear, phi: Sites) -> tuple[_Standardised, Sites]:
         torch.eye(1 + width, **model.data.like)[:, 1:]
         for width in (schema.x_shape[0], schema.n_covariates)
     )
-    probes = Batch.of_inputs(x.expand(len(covariates), -1, -1), covariates)
+    prior = _prior_at(model, phi, x, covariates)
+    functions = prior.functions
 
     def steps(values: Tensor, axis: int) -> Tensor:
         origin, others = values.tensor_split([1], axis)
         return torch.cat([origin, others - origin], axis)
 
-    def one(values: Tree) -> tuple[Tensor, Tensor, Tree]:
-        process = model.prior_at(values, probes).process.factored()
-        others = dict(model.likelihood.readable(values["likelihood"]))
+    def readable_values(values: Tree) -> Tree:
+        found = dict(model.observation.readable(values["likelihood"]))
         if model.has_task_scale:
-            others["task scale df_above_2"] = values["task_scale"]["df_above_2"]
-        return steps(steps(process.mean, 0), 1), steps(process.features[0], 0), others
+            found["task scale df_above_2"] = values["task_scale"]["df_above_2"]
+        return found
 
-    means, roots, values = model.per_function(one, phi)
+    values = model.per_function(readable_values, phi)
+    if "noise" in values:
+        noise = prior.values["noise"].expand_as(functions.mean)
+        if functions.row_features is not None:
+            noise = noise.hypot(functions.row_features.norm(dim=-1))
+        values["noise"] = noise[0, 0]
+    features = functions.layout.outward(functions.own.factored().features[0].movedim(-1, 0))
+    means, roots = steps(steps(functions.mean, 0), 1), steps(features.transpose(0, 1), 0)
     spreads: Tree = {column.name: phi[f"pooled.{column.name}.scale"] for column in schema.pooled}
     readable = model.readable(phi) if schema.y_shape else {}
     correlations = {where: readable[name] for name, where in _LINKS.items() if name in readable}
     return _Standardised(means, roots, spreads, values), correlations
+
+
+def _prior_at(model: Linear, phi: Sites, x: Tensor, covariates: Tensor) -> TaskPrior:
+    """What the Pyro code says at the rows x of a task for each of `covariates`, in no level."""
+    rows = model.data.example.take([0] * len(covariates)).take(points=[0] * len(x))
+    extras = {name: value for name, value in rows.extras.items() if name != "levels"}
+    rows = Batch(x.expand(len(covariates), -1, -1), rows.y, rows.mask, covariates, extras)
+    return cast(GaussianProgram, model.gaussian).read(phi, rows)
+
+
+def _is_linear(fit: Fit) -> bool:
+    """Whether the coefficients give f's moments and the noise at random rows, too."""
+    model, phi = cast(Linear, fit.model), {name: each[0] for name, each in fit.phis.items()}
+    with isolated(0), torch.no_grad():
+        x, covariates = (
+            torch.randn(3, width, **model.data.like)
+            for width in (fit.schema.x_shape[0], fit.schema.n_covariates)
+        )
+        found, prior = _read(model, phi)[0], _prior_at(model, phi, x, covariates)
+    rows, tasks = (pad(each, (1, 0), value=1.0).double() for each in (x, covariates))
+    mean = torch.einsum("bc,md,cd...->bm...", tasks, rows, torch.as_tensor(found.means))
+    variance = torch.tensordot(rows, torch.as_tensor(found.roots), 1).square().sum(1)
+    functions, noise = prior.functions, prior.values.get("noise", mean.new_zeros(()))
+    noise = noise.expand_as(mean)
+    pairs = (mean, functions.mean), (variance, functions.layout.outward(functions.own.variance))
+    return all(torch.allclose(*pair, 1e-3, 1e-4) for pair in (*pairs, (noise, noise[0, 0])))
 
 
 def _design(columns: tuple, shift: Tensor, scale: Tensor) -> tuple[list[str], np.ndarray]:

@@ -57,29 +57,39 @@ class Curve(NamedTuple):
 
 @dataclass(frozen=True)
 class Explanation:
-    """The rows of `effects()`, what to say below them, and the curves of `plots.effects`."""
+    """The rows of `effects()`, what to say below them, and the curves of `plots.effects`.
+
+    Attributes:
+        ratios: the rows that are changes in a logarithm, and so are also shown as factors.
+    """
 
     rows: Mapping[str, Estimate]
     notes: list[str]
     curves: list[Curve] = field(default_factory=list)
+    ratios: list[str] = field(default_factory=list)
 
     def table(self, level: float) -> pd.DataFrame:
         check_level(level)
         rows = [(each.mean, each.stddev, *each.interval(level)) for each in self.rows.values()]
         table = Summary(rows, index=list(self.rows), columns=["mean", "stddev", "lower", "upper"])
+        if self.ratios:
+            with np.errstate(over="ignore"):
+                factors = np.exp(table.loc[self.ratios, ["mean", "lower", "upper"]])
+            table[["ratio", "ratio_lower", "ratio_upper"]] = factors
         table.attrs["notes"] = [f"The intervals hold {100 * level:g}%.", *self.notes]
         return table
 
     def to_array(self) -> np.ndarray:
         """As bytes, since a saved prior holds arrays of numbers only."""
-        return np.frombuffer(json.dumps([self.rows, self.notes, self.curves]).encode(), np.uint8)
+        parts = [self.rows, self.notes, self.curves, *self.ratios]
+        return np.frombuffer(json.dumps(parts).encode(), np.uint8)
 
     @classmethod
     def from_array(cls, array: np.ndarray) -> Self:
         try:
-            rows, notes, curves = json.loads(array.tobytes())
+            rows, notes, curves, *ratios = json.loads(array.tobytes())
             rows = {name: Estimate(*each) for name, each in rows.items()}
-            return cls(rows, notes, [Curve(*each) for each in curves])
+            return cls(rows, notes, [Curve(*each) for each in curves], ratios)
         except (AttributeError, TypeError, ValueError) as error:
             raise FormatError(f"The saved effects are damaged: {error!r}. Save anew.") from None
 

@@ -39,6 +39,12 @@ def own_values(
             yield name, value
 
 
+def ratio_of(likelihood: Likelihood) -> str | None:
+    """What a change in f multiplies, if f is a logarithm."""
+    link = likelihood.link or ""
+    return "the odds" if "log odds" in link else "the target" if "logarithm" in link else None
+
+
 def notes_on_scale(likelihood: Likelihood, schema: Schema) -> list[str]:
     """What the effects are effects on, unless that is the target itself."""
     if likelihood.link is None:
@@ -48,4 +54,5 @@ def notes_on_scale(likelihood: Likelihood, schema: Schema) -> list[str]:
         f" for each unit of {name}" for role, name in schema.measures if role == "exposure"
     )
     link = likelihood.link.format(target=target, per=per, first=classes[0], last=classes[-1])
-    return [f"The effects are on {link}."]
+    what = ratio_of(likelihood)
+    return [f"The effects are on {link}." + f" A step multiplies {what} by its ratio." * bool(what)]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..errors import ReliabilityWarning, warn
-from ..families.likelihoods import Binomial
+from ..likelihoods import Binomial
 from ..posterior.fit import Fit
 from ..posterior.posterior import Posterior
 from ..tasks import Tasks

@@ -95,7 +95,32 @@ def test_links_and_several_targets_recover_the_truth(kind):
     rows = table.loc[truth.index]
     assert ((rows["mean"] - truth).abs() < 3 * rows.stddev).all()
     assert (rows.stddev < 0.25 * truth.abs()).all()
-    assert ("logarithm" in repr(table)) == (kind != "two targets")
+    assert ("logarithm" in repr(table)) == ("ratio" in table) == (kind != "two targets")
+    if "ratio" in table:
+        assert table.ratio.dropna().index.tolist() == ["x"]
+        assert table.ratio["x"] == pytest.approx(np.exp(0.1), abs=4 * table.stddev["x"])
+
+
+class Tilted(pacoh.Linear):
+    """Its prior adds a function of the standardised input."""
+
+    tilt = staticmethod(lambda x: 2 * x)
+
+    def prior(self, phi, x, covariates=None, **extras):
+        drawn = super().prior(phi, x, covariates, **extras)
+        return drawn._replace(f=drawn.f + self.tilt(x[..., 0]))
+
+
+class Bent(Tilted):
+    tilt = staticmethod(lambda x: 0.2 * x.square())
+
+
+def test_an_overridden_prior_counts():
+    """`center` makes up for the tilt, so the slope of the whole is still lmer's."""
+    tasks = pacoh.datasets.grouped_table("sleepstudy")
+    table = fit(Tilted(), tasks, steps=None).effects()
+    assert table["mean"]["Days"] == pytest.approx(10.47, abs=0.3)
+    assert "share(noise)" in fit(Bent(), tasks, steps=None).effects().index
 
 
 def test_an_unfinished_prior_needs_its_tasks_again(tmp_path):
