@@ -70,19 +70,13 @@ def infer(
         if method.is_movable and is_small and is_vague(target.spread) and not target.is_noisy():
             start = near_the_mode(start, target, is_restart=False)
         result = train(start, target, schedule, seed, Watch(method.name if progress else None))
-        caveat = _caveat(result, target, schedule)
+        caveat = quality.caveat([result], schedule, lambda: _compared(result, target))
     if caveat:
         warn(caveat, ApproximationWarning)
     return Approximation(**vars(result), caveat=caveat)
 
 
-def _caveat(result: approximation.Approximation, target: Target, schedule: Schedule) -> str | None:
-    if result.method.is_sampler:
-        return quality.unmixed([result], schedule)
-    if result.method.stops_itself and (caveat := quality.stopped_short(result)):
-        return caveat
-    if "misfit" in result.history:
-        return quality.not_gaussian(result)
+def _compared(result: approximation.Approximation, target: Target) -> str | None:
     if target.size > quality.MOST_TO_COMPARE or target.is_noisy():
         return quality.still_climbing(result, by_history=True)
     return quality.inaccurate([result], target, weigh=target.size <= quality.MOST_TO_WEIGH)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 from itertools import combinations
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -75,7 +75,7 @@ class _Row(NamedTuple):
 
 
 class _Standardised(NamedTuple):
-    """S priors of k functions, in the model's units.
+    """S priors of k functions, in the model's units: as tensors at first, and then as arrays.
 
     Attributes:
         means: the coefficients of (1, covariates) × (1, x), (S, 1 + c, 1 + d, k).
@@ -84,8 +84,8 @@ class _Standardised(NamedTuple):
         values: the likelihood's, each (S, k).
     """
 
-    means: np.ndarray
-    roots: np.ndarray
+    means: Any
+    roots: Any
     spreads: dict[str, np.ndarray]
     values: dict[str, np.ndarray]
 
@@ -211,12 +211,12 @@ def _is_linear(fit: Fit) -> bool:
         )
         found, prior = _read(model, phi)[0], _prior_at(model, phi, x, covariates)
     rows, tasks = (pad(each, (1, 0), value=1.0).double() for each in (x, covariates))
-    mean = torch.einsum("bc,md,cd...->bm...", tasks, rows, torch.as_tensor(found.means))
-    variance = torch.tensordot(rows, torch.as_tensor(found.roots), 1).square().sum(1)
+    mean = torch.einsum("bc,md,cd...->bm...", tasks, rows, found.means)
+    variance = torch.tensordot(rows, found.roots, 1).square().sum(1)
     functions, noise = prior.functions, prior.values.get("noise", mean.new_zeros(()))
     noise = noise.expand_as(mean)
     pairs = (mean, functions.mean), (variance, functions.layout.outward(functions.own.variance))
-    return all(torch.allclose(*pair, 1e-3, 1e-4) for pair in (*pairs, (noise, noise[0, 0])))
+    return all(a.allclose(b, 1e-3, 1e-4) for a, b in (*pairs, (noise, noise[0, 0])))
 
 
 def _design(columns: tuple, shift: Tensor, scale: Tensor) -> tuple[list[str], np.ndarray]:

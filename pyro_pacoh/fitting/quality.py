@@ -51,24 +51,25 @@ def warn_if_poor(posterior: Posterior) -> Posterior:
         if fit.steps < fit.schedule.steps or "validation" in fit.chains[0].history:
             continue
         try:
-            with isolated(0):
-                caveat = _caveat(fit, cast(Tasks, fit.tasks))
+            found = caveat(fit, cast(Tasks, fit.tasks))
         except KeyboardInterrupt:  # the fit itself is whole, and must not be lost
             return replace(posterior, interrupted=True)
-        if caveat:
-            warn(f"Of the member {name!r}: " * bool(stacking) + caveat, ApproximationWarning)
+        if found:
+            warn(f"Of the member {name!r}: " * bool(stacking) + found, ApproximationWarning)
             break
     return posterior
 
 
-def _caveat(posterior: Fit, tasks: Tasks) -> str | None:
+def caveat(fit: Fit, tasks: Tasks) -> str | None:
+    """What is wrong with a finished fit to these tasks, as far as a quick check can tell."""
+    with isolated(0):
+        return quality.caveat(
+            fit.chains, fit.schedule, lambda: _compared(replace(fit, tasks=tasks), tasks)
+        )
+
+
+def _compared(posterior: Fit, tasks: Tasks) -> str | None:
     chain, schedule, model = posterior.chains[0], posterior.schedule, posterior.model
-    if chain.method.is_sampler:
-        return quality.unmixed(posterior.chains, schedule)
-    if chain.method.stops_itself and (caveat := quality.stopped_short(chain)):
-        return caveat
-    if "misfit" in chain.history:
-        return quality.not_gaussian(chain)
     usual, size = posterior.objective.adjust(model.defaults(tasks)), chain.centre.shape[-1]
     share = schedule.steps * schedule.learning_rate / (usual.steps * usual.learning_rate)
     can_compare = (
@@ -78,8 +79,8 @@ def _caveat(posterior: Fit, tasks: Tasks) -> str | None:
         and len(tasks.x) <= _POINTS_TO_COMPARE
     )
     is_short = not chain.method.stops_itself and min(share, schedule.steps / usual.steps) < _SHORT
-    if is_short and (caveat := quality.still_climbing(chain, by_history=not can_compare)):
-        return caveat
+    if is_short and (found := quality.still_climbing(chain, by_history=not can_compare)):
+        return found
     # A ready model's particles are there to predict; `effects` has its intervals.
     is_read = usual.is_interpreted or (chain.method.has_density and not chain.method.stops_itself)
     if not can_compare or not (is_read or (round(share, 6) < 1 and not chain.method.stops_itself)):

@@ -1,7 +1,7 @@
 """Quick checks of a finished run. Each says what is wrong and what to try, or returns None."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +28,18 @@ TOLERANCE, ROUGH_TOLERANCE = 0.23, 0.75
 _USE_NUTS = 'Use method="nuts", or more steps.'
 
 
+def caveat(
+    chains: Sequence[Approximation], schedule: Schedule, compare: Callable[[], str | None]
+) -> str | None:
+    """The verdict on a run: by the method's own figures if it has any, or else by `compare`."""
+    chain = chains[0]
+    if chain.method.is_sampler:
+        return unmixed(chains, schedule)
+    if chain.method.stops_itself and not chain.method.has_converged(chain.state):
+        return f"The fit has not converged in {chain.state.step:,} steps. Fit with more."
+    return not_gaussian(chain) if "misfit" in chain.history else compare()
+
+
 def diverged(share: float) -> str | None:
     """Too large a `share` of divergent transitions."""
     if share <= _MOST_DIVERGING:
@@ -42,8 +54,8 @@ def unmixed(chains: Sequence[Approximation], schedule: Schedule) -> str | None:
     """Divergences, or walkers that disagree."""
     method, warm_up = chains[0].method, schedule.steps // 2
     diverging = np.mean([chain.history.get("diverging", [0.0])[-warm_up:] for chain in chains])
-    if caveat := diverged(float(diverging)):
-        return caveat
+    if found := diverged(float(diverging)):
+        return found
     walkers = method.walkers_for(schedule.steps) if isinstance(method, NUTS) else 1
     draws = torch.stack([chain.state.parameters for chain in chains]).cpu().double()
     count, effective = draws.shape[0] * draws.shape[1], 1.0
@@ -64,13 +76,6 @@ def unmixed(chains: Sequence[Approximation], schedule: Schedule) -> str | None:
         f"The sampler has not converged in {count:,} draws{worth}. Fit with more steps, such as "
         f"steps={max(4 * schedule.steps, 600)}."
     )
-
-
-def stopped_short(chain: Approximation) -> str | None:
-    """Whether a method that stops itself has met the limit on its steps instead."""
-    if chain.method.has_converged(chain.state):
-        return None
-    return f"The fit has not converged in {chain.state.step:,} steps. Fit with more."
 
 
 def not_gaussian(chain: Approximation) -> str | None:

@@ -12,8 +12,8 @@ from ..inference.target import Target
 from ..inference.vi import mirrored_noise
 from ..runtime.tracing import Sites
 from ..tasks import Batch
-from .adaptation import TaskModel, tempered
 from .cubature import cubature
+from .solver import TaskModel, tempered
 from .sparsity import Sparsity
 
 # Up to this many latents, a search can afford a Hessian at each step.

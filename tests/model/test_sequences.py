@@ -207,9 +207,11 @@ def test_latents_that_cannot_be_carried_on_say_why():
 def test_three_hundred_gaussian_latents_are_exact():
     tasks = series(RNG.multivariate_normal(np.zeros(300), covariance(300)))
     posterior, phi = started(pacoh.MetaModel(center, *FORMS["a prior of x"][:2]), tasks)
-    assert posterior.objective.evidence == pacoh.ImportanceSampling()
+    assert posterior.objective.evidence == pacoh.Exact()
     truth = stats.multivariate_normal(np.full(300, phi["center"]), covariance(300)).logpdf(tasks.y)
     assert log_evidence(posterior, tasks)[0] == pytest.approx(truth, abs=0.01)
+    sampled = posterior.leading_fit.evidence(tasks, estimator=pacoh.ImportanceSampling())
+    assert sampled.log_evidence.item() == pytest.approx(truth, abs=0.01)
 
 
 def test_two_hundred_skewed_latents_against_quadrature():
@@ -231,7 +233,7 @@ def test_two_hundred_skewed_latents_against_quadrature():
     for seed in range(8):
         at = torch.tensor(0.3, requires_grad=True)
         with isolated(seed):
-            found = model.default_evidence().estimate(model, {"center": at}, batch, torch.ones(1))
+            found = pacoh.ImportanceSampling().estimate(model, {"center": at}, batch, torch.ones(1))
         values.append(found.log_evidence.item())
         slopes.append(torch.autograd.grad(found.log_evidence, at)[0].item())
     assert np.mean(values) == pytest.approx(truth(0.3), abs=4 * stats.sem(values) + 0.05)
@@ -245,7 +247,7 @@ def test_a_network_keeps_prior_sampling():
 
     likelihood = observing(lambda w, x: dist.Normal((x * w[0] + w[1]).tanh() @ w[2], 0.1))
     assert (
-        pacoh.MetaModel(center, prior, likelihood).bind(TASKS).default_evidence()
+        pacoh.MetaModel(center, prior, likelihood).bind(TASKS).default_solver()
         == pacoh.PriorSampling()
     )
 
