@@ -186,5 +186,9 @@ def test_a_starved_estimator_is_reported():
 
 
 def test_a_model_without_a_closed_form_refuses_to_be_exact():
+    def bent(w, x, y=None):
+        return conjugate.observing(0.3)(w.tanh(), x, y)
+
+    model = pacoh.MetaModel(conjugate.hyper_prior, conjugate.prior, bent)
     with pytest.raises(pacoh.ModelError, match="no closed form"):
-        conjugate.model().meta(conjugate.tasks([3]), objective=pacoh.PACOH(pacoh.Exact()))
+        model.meta(conjugate.tasks([3]), objective=pacoh.PACOH(pacoh.Exact()))

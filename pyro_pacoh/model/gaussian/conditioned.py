@@ -94,6 +94,7 @@ class Conditioned(Adapted):
             prior = program.read(phi, context)
             (y, precision, noise), total = observe(prior), structure.layout.total
             found = {"observed": y, "precision": precision, "scale": total(precision) * 0 + 1}
+            found["misfit"] = (precision * (y - prior.functions.mean)).flatten(1).sum(-1)
             if keeps or prior.df is not None:
                 update = prior.functions.update(y, precision)
             if prior.df is not None:
@@ -107,7 +108,8 @@ class Conditioned(Adapted):
         with torch.no_grad():
             found, factors = _over_priors(program, one, entries, phis)
         count = found["noise"].shape[2] if "noise" in found else 1
-        log_weights = power.new_full((*found["scale"].shape[:2], count), -math.log(count))
+        is_finite = found.pop("misfit").isfinite()[..., None].expand(-1, -1, count)
+        log_weights = power.new_full(is_finite.shape, -math.log(count)).where(is_finite, math.nan)
         return cls(program.model, phis, context, log_weights, program, factors=factors, **found)
 
     def select(self, rows: Tensor) -> "Conditioned":

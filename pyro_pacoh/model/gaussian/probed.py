@@ -103,6 +103,9 @@ class Probed(GaussianProgram):
 
     def _prior(self, plan: _Plan, found: _Linearised, rows: slice) -> TaskPrior:
         mean, slopes = found.mean[:, rows], found.slopes[:, rows]
+        # A row that the code cannot take shows in the mean, and not as a failed factorisation.
+        is_finite = slopes.isfinite()
+        mean, slopes = mean.where(is_finite.all(-1), torch.nan), slopes.where(is_finite, 0.0)
         layout = Layout(tuple(mean.shape[2:]), mean.dim() > 2)
         own = LowRank(
             layout.inward(mean), slopes.flatten(1, 2)[:, None] if layout.correlated else slopes
