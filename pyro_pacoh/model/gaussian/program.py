@@ -146,6 +146,8 @@ class RunStandardised(Run):
             return inner.mean * standard.exp()
         if isinstance(inner, td.Normal):
             return inner.loc + inner.scale * standard
+        if standard.dim() == 1:  # under vmap, a matrix product would copy the root for each ε
+            return inner.loc + torch.mv(inner.scale_tril, standard)
         return inner.loc + (inner.scale_tril @ standard[..., None])[..., 0]
 
 
