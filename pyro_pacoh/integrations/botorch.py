@@ -1,20 +1,20 @@
-"""An adapted `GP` or `Linear` as a model for BoTorch's acquisition functions."""
+"""An adapted task as a model for BoTorch's acquisition functions."""
 
-from functools import partial
-from typing import Any, cast
+from typing import Any
 
-import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from ..errors import InputError, ModelError, warn
-from ..families.conditioned import Conditioned
-from ..families.processes import jitter
+from ..errors import InputError, ModelError
+from ..model.gaussian.conditioned import Conditioned
+from ..model.gaussian.processes import jitter
+from ..model.predictive import Adapted
+from ..posterior.mixture import Components
 from ..posterior.task import TaskPosterior, check_adapted
+from ..runtime.batching import over_rows
 from ..runtime.isolation import isolated
 from ..runtime.tracing import Sites
-from ..tasks import Batch
-from ..tasks.names import listing
+from ..tasks import Batch, Tasks
 
 try:
     from botorch.models.model import Model
@@ -44,18 +44,18 @@ class BoTorchModel(Model):
     def __init__(self, adapted: TaskPosterior) -> None:
         super().__init__()
         check_adapted(adapted)
-        self._members: list[tuple[Conditioned, Tensor]] = []
-        obstacles, mixture = {}, adapted.adapted
-        for (name, gibbs), share in zip(mixture.members.items(), mixture.shares[:, 0], strict=True):
-            _, task, log_weights = gibbs.groups[0]
-            if share and (obstacle := _obstacle(task)):
-                obstacles[name] = obstacle
-            elif share:
-                self._members.append((cast(Conditioned, task), share * log_weights[:, 0].exp()))
-        if not self._members:
-            raise ModelError(next(iter(obstacles.values())))
-        if obstacles:
-            warn(f"The members {listing(obstacles)} have no Gaussian form, and are left out.")
+        self._context, schema = adapted.context, adapted.posterior.schema
+        if schema.y_shape or schema.image_shape or len(schema.classes or ()) > 2:
+            raise ModelError(
+                "BoTorchModel needs one number as the target, and numbers as the inputs. For other "
+                "models, choose by predict(x).quantile or .sample."
+            )
+        mixture = adapted.adapted
+        self._members = [
+            (gibbs.groups[0].adapted, share * gibbs.groups[0].log_weights[:, 0].double().softmax(0))
+            for gibbs, share in zip(mixture.members.values(), mixture.shares[:, 0], strict=True)
+            if share
+        ]
 
     @property
     def num_outputs(self) -> int:
@@ -73,71 +73,76 @@ class BoTorchModel(Model):
         posterior_transform: Any = None,
     ) -> Posterior:
         """The joint distribution at X, (..., q, d), whose categories are given as indicators."""
-        data = self._members[0][0].model.data
-        if X.dim() < 2 or X.shape[-1:] != data.schema.x_shape:
+        schema = self._context.schema
+        if X.dim() < 2 or X.shape[-1:] != schema.x_shape:
             raise InputError(
                 f"X has shape {tuple(X.shape)}, but must be (..., points, "
-                f"{data.schema.x_shape[0]}), with the columns {data.schema.feature_names}."
+                f"{schema.x_shape[0]}), with the columns {schema.feature_names}."
             )
         if not isinstance(observation_noise, bool) or output_indices not in (None, [0]):
             raise InputError(
                 "The model has one output and knows its own noise. Leave out output_indices, and "
                 "give True or False as observation_noise."
             )
-        wants_gradient = torch.is_grad_enabled()
+        x, wants_gradient = X.reshape(-1, *X.shape[-2:]).cpu().double(), torch.is_grad_enabled()
+        rows = Tasks.at(x.detach().flatten(0, 1), schema, self._context.covariates[0])
         with isolated(0), torch.set_grad_enabled(wants_gradient):
-            parts = [_moments(task, X, observation_noise) for task, _ in self._members]
-        means, covariances = map(torch.cat, zip(*parts, strict=True))
-        shares = torch.cat([shares.to(X) for _, shares in self._members])
-        shares = shares / shares.sum()
+            parts = [_moments(task, rows, x) for task, _ in self._members]
+        shares = torch.cat([shares.cpu() for _, shares in self._members])
+        means, covariances, noises = (torch.cat(p)[shares > 0] for p in zip(*parts, strict=True))
+        shares = shares[shares > 0]
+        if observation_noise:
+            covariances = covariances + torch.diag_embed(noises)
         # The law of total covariance.
         mean = torch.tensordot(shares, means, 1)
         between = (means - mean)[..., None] * (means - mean)[..., None, :]
-        normal = MultivariateNormal(mean, torch.tensordot(shares, covariances + between, 1))
+        covariance = torch.tensordot(shares, covariances + between, 1).to(X)
+        if not covariance.isfinite().all():
+            raise ModelError(
+                "The prediction has no finite variance at these inputs, so no Gaussian describes "
+                "it. Choose by predict(x).quantile or .sample."
+            )
+        covariance = covariance + torch.diag_embed(jitter(covariance.diagonal(dim1=-2, dim2=-1)))
+        shape = X.shape[:-1]
+        normal = MultivariateNormal(mean.to(X).view(shape), covariance.view(*shape, -1))
         posterior = GPyTorchPosterior(normal)
-        return posterior if posterior_transform is None else posterior_transform(posterior)
+        return posterior if posterior_transform is None else posterior_transform(posterior, X=X)
 
 
-def _obstacle(task: Any) -> str | None:
-    if not isinstance(task, Conditioned) or not task.model.is_exact or task.model.latent_shape:
-        return (
-            "BoTorchModel needs a GP or Linear with Gaussian noise and one target, adapted "
-            "exactly. For other models, choose by predict(x).quantile or .sample."
-        )
-    if task.model.has_remainder:
-        return (
-            "BoTorchModel takes inputs alone, with no pooled levels or gaps. Make the tasks "
-            "without pooled= and keep_missing=, or choose by predict(x).quantile or .sample."
-        )
-    return None
+def _moments(task: Adapted, rows: Tasks, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each component's mean, function's covariance and noise at x, (N, q, d), in the data's units.
+
+    A component that is one hypothesis has no covariance: it all lies between the components.
+    """
+    data, (sets, size, _) = task.model.data, x.shape
+    query = data.scaling.apply(rows.batch()._replace(x=x.flatten(0, 1)[None]))
+    query = query.to(data.dtype, data.device)._replace(covariates=task.context.covariates)
+    components = Components(task.predict(query), data, task.log_weights.mT)
+    parts = components.means, *components.variances(torch.ones(()))
+    mean, whole, noise = (p.reshape(-1, sets, size) for p in torch.broadcast_tensors(*parts))
+    variance = (whole - noise).nan_to_num(0.0).clamp(min=0)  # ∞ − ∞ is noise
+    if size == 1 or not isinstance(task, Conditioned):
+        return mean, torch.diag_embed(variance), noise
+    first = torch.zeros(sets, dtype=torch.long)
+    query = query.take(first, torch.arange(sets * size, device=data.device).view(sets, size))
+    latent = _covariances(task.select(first), query).cpu().double()
+    stretch = (variance / latent.diagonal(dim1=-2, dim2=-1)).clamp(min=1e-300).sqrt()
+    return mean, stretch[..., None] * latent * stretch[..., None, :], noise
 
 
-def _moments(task: Conditioned, X: Tensor, noisy: bool) -> tuple[Tensor, Tensor]:
-    """The mean and the covariance under each of one member's priors, in the data's units."""
-    data, scaling = task.model.data, task.model.data.scaling
-    x = ((X - scaling.x_shift.to(X.device)) / scaling.x_scale.to(X.device)).to(**data.like)
-    own = [task.observed, task.precision, task.scale, *([] if task.df is None else [task.df])]
-    one_prior = partial(_moments_under_a_prior, task, x, noisy)
-    means, covariances = task.model.hypotheses.over(one_prior, task.phis, *own)
-    shift, scale = float(scaling.y_shift), float(scaling.y_scale)
-    return shift + scale * means.to(X), scale**2 * covariances.to(X)
+def _covariances(task: Conditioned, query: Batch) -> Tensor:
+    """Those of the latent function within each component, up to a factor: (K·L, B, Q, Q)."""
 
+    def one(phi: Sites, y: Tensor, precision: Tensor, *levels: Tensor) -> Tensor:
+        here, there = task.program.pair(phi, task.context, query, jointly=True)
+        precision = precision[None]
+        if levels and here.noise:
+            precision = precision / here.noise.variance(levels[0].T)[..., None]
+        source, target = here.functions, there.functions
+        _, covariance = source.process.posterior(source.update(y, precision), target.process, True)
+        own = jitter(target.process.variance) + (0 if target.nugget is None else target.nugget)
+        return covariance + torch.diag_embed(own)
 
-def _moments_under_a_prior(
-    task: Conditioned, x: Tensor, noisy: bool, phi: Sites, *own: Tensor
-) -> tuple[Tensor, Tensor]:
-    model, context = task.model, task.context.take(0)
-    observed, precision, task_scale, *df = (part[0] for part in own)
-    values = model.per_function(lambda values: values, phi)
-    process = model.prior_at(values, context).process
-    there, likelihood = model.prior_at(values, Batch.of_inputs(x, context.covariates))
-    mean, covariance = process.posterior(process.update(observed, precision), there, joint=True)
-    extra = jitter(there.covariance.diagonal(dim1=-2, dim2=-1))
-    covariance = covariance + torch.diag_embed(extra + noisy * likelihood["noise"].square())
-
-    spread = covariance.diagonal(dim1=-2, dim2=-1).sqrt()
-    scale = task_scale.sqrt() * spread
-    marginal = dist.StudentT(df[0], mean, scale) if df else dist.Normal(mean, scale)
-    targets = model.likelihood.to_targets(likelihood, marginal)
-    stretch = targets.stddev / spread
-    return targets.mean, stretch[..., None] * covariance * stretch[..., None, :]
+    own = task.observed, task.precision, *([] if task.noise is None else [task.noise])
+    vectorize = task.model.hypotheses.can_vectorize
+    return over_rows(one, task.phis, *own, vectorize=vectorize).flatten(0, 1)

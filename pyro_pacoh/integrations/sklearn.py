@@ -1,13 +1,17 @@
 """A meta-learned prior as a scikit-learn estimator. Needs the extra `sklearn`."""
 
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from scipy.sparse import issparse
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.utils import Tags, check_consistent_length
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.metrics import accuracy_score, r2_score
+from sklearn.utils import Tags, check_consistent_length, check_random_state
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
 from ..api.entry import fit
 from ..auto.learner import Auto
@@ -20,6 +24,7 @@ from ..tasks.names import Names, as_list, has, matches
 
 # Columns of our own, named so that no column of X is.
 _GROUP, _WEIGHT, _TARGET = "<group>", "<weight>", "<y>"
+_GROUPS = {"groups": True}
 
 
 class _Estimator(BaseEstimator):
@@ -31,7 +36,8 @@ class _Estimator(BaseEstimator):
 
     Args:
         model: as in `pacoh.fit`; by default `Auto()`.
-        task: the column or columns of labels, by name or position. Without it, pass `groups`.
+        task: the column or columns of labels, by name or position. Without it, pass `groups`
+            to every method.
         x: the inputs; by default all columns that have no other part.
         covariates, pooled, since_start, keep_missing, exposure, trials, stderr, censored: as in
             `Tasks.from_frame`.
@@ -41,6 +47,10 @@ class _Estimator(BaseEstimator):
     Attributes:
         posterior_: the result of `pacoh.fit`.
     """
+
+    # Under scikit-learn's metadata routing, the groups reach every method without being asked for.
+    __metadata_request__fit = __metadata_request__score = _GROUPS
+    __metadata_request__predict = __metadata_request__predict_proba = _GROUPS
 
     def __init__(
         self,
@@ -56,7 +66,7 @@ class _Estimator(BaseEstimator):
         trials: Names = None,
         stderr: Names = None,
         censored: Names = None,
-        random_state: int | None = 0,
+        random_state: int | np.random.RandomState | None = 0,
         fit_options: Mapping[str, Any] | None = None,
     ) -> None:
         self.model = model
@@ -75,22 +85,24 @@ class _Estimator(BaseEstimator):
 
     def fit(self, X: Any, y: Any, groups: Any = None, sample_weight: Any = None) -> Self:
         """Learn a prior from the groups of X. `sample_weight` multiplies a row's log likelihood."""
-        if self.task is None and groups is None:
-            raise InputError(
-                "Nothing says which rows belong together. Name the column of labels with task=, "
-                "or pass groups to fit."
-            )
+        if y is None:
+            raise InputError("fit requires y to be passed, but the target y is None.")
         check_consistent_length(X, y, groups, sample_weight)
         frame = self._frame(X, groups, reset=True)
         roles = self._roles(frame)
         targets = self._targets(y)
         if sample_weight is not None:
+            if not np.asarray(sample_weight).any():
+                raise InputError("Every sample_weight is zero, so there is nothing to learn from.")
             frame, roles["weights"] = frame.assign(**{_WEIGHT: np.asarray(sample_weight)}), _WEIGHT
         self.training_ = frame.assign(**targets)
         tasks = Tasks.from_frame(
             self.training_, y=list(targets), keep_missing=self.keep_missing, **roles
         )
-        options = {"seed": self.random_state, "progress": False, **(self.fit_options or {})}
+        seed = self.random_state
+        if not isinstance(seed, Integral):
+            seed = check_random_state(seed).randint(2**31 - 1)
+        options = {"seed": seed, "progress": False, **(self.fit_options or {})}
         self.posterior_ = fit(Auto() if self.model is None else self.model, tasks, **options)
         return self
 
@@ -106,10 +118,6 @@ class _Estimator(BaseEstimator):
         check_consistent_length(X, known, groups)
         frame, schema = self._frame(X, groups, reset=False), self.posterior_.schema
         task = schema.task_columns
-        if self.task is None and groups is None:
-            if known is not None:
-                raise InputError("Nothing says whose targets are known. Pass groups too.")
-            frame = frame.assign(**{_GROUP: [f"<row {i}>" for i in range(len(frame))]})
         own, asked = (keys(labels_of(part, task).to_numpy()) for part in (self.training_, frame))
         context = [self.training_[own.isin(asked)]]
         if known is not None:
@@ -134,7 +142,13 @@ class _Estimator(BaseEstimator):
     def _frame(self, X: Any, groups: Any, reset: bool) -> pd.DataFrame:
         if groups is not None and self.task is not None:
             raise InputError("task= already names the labels. Leave out groups.")
-        frame = as_frame(X, "X")
+        if groups is None and self.task is None:
+            raise InputError(
+                "Nothing says which group a row belongs to. Name the column of labels with task=, "
+                "or pass groups to fit, predict and score. Cross-validation does that only after "
+                "sklearn.set_config(enable_metadata_routing=True)."
+            )
+        frame = None if issparse(X) else as_frame(X, "X")
         if frame is None:
             array = validate_data(self, X, reset=reset, dtype=None, ensure_all_finite=False)
             frame = pd.DataFrame(array).infer_objects()
@@ -182,13 +196,18 @@ class PacohRegressor(RegressorMixin, _Estimator):
             table = pd.DataFrame({"mean": mean, "stddev": np.sqrt(variance)})
         return (part("mean"), part("stddev")) if return_std else part("mean")
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> float:
+        """The R² of `predict`."""
+        return r2_score(y, self.predict(X, groups=groups), sample_weight=sample_weight)
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
 
     def _targets(self, y: Any) -> dict[str, Any]:
-        table = pd.DataFrame(np.asarray(y).reshape(len(y), -1))
+        values = np.asarray(y)
+        table = pd.DataFrame(values.reshape(len(values), -1))
         try:
             table = table.mask(table.isna()).astype(float)
         except (TypeError, ValueError):
@@ -213,13 +232,18 @@ class PacohClassifier(ClassifierMixin, _Estimator):
         chances = self.predict_proba(X, known=known, groups=groups)
         return self.classes_[chances.argmax(1)]
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> float:
+        """The accuracy of `predict`."""
+        return accuracy_score(y, self.predict(X, groups=groups), sample_weight=sample_weight)
+
     def _targets(self, y: Any) -> dict[str, Any]:
-        if np.ndim(y) > 1:
-            table = pd.DataFrame(y)
-            if table.shape[1] > 1:
-                raise InputError(f"y has {table.shape[1]} columns. Give one column of classes.")
-            y = table.iloc[:, 0]
-        classes = pd.Categorical(y)
+        if isinstance(y, pd.DataFrame):
+            y = y.squeeze(axis=1)
+        if not isinstance(getattr(y, "dtype", None), pd.CategoricalDtype):
+            y = column_or_1d(y, warn=True)
+        classes = pd.Categorical(y).remove_unused_categories()
         # Sorted, as scikit-learn's scores assume, though an ordered target keeps its own order.
         self.classes_ = np.sort(np.array(classes.categories.tolist()))
+        if not classes.ordered:
+            check_classification_targets(np.array(classes.dropna().tolist()))
         return {_TARGET: classes}

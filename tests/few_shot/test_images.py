@@ -100,6 +100,25 @@ def test_a_saved_network_gets_its_own_colours_and_any_size(kind, tmp_path):
     assert all(weight.requires_grad for weight in model.parameters())
 
 
+def test_a_saved_network_is_fed_by_its_own_processor(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[6], depths=[1])
+    model = transformers.ResNetModel(config).eval()
+    model.save_pretrained(tmp_path)
+    transformers.MobileViTImageProcessorPil().save_pretrained(tmp_path)  # blue first, from 0 to 1
+    wanted = model(FLOATS.flip(1)).pooler_output.detach().flatten(1).numpy()
+    assert ImageEncoder(tmp_path, size=8).features(PIXELS) == pytest.approx(wanted, abs=1e-5)
+
+
+def test_a_masked_autoencoder_sees_the_whole_image():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+    model = transformers.ViTMAEModel(transformers.ViTMAEConfig(image_size=8, patch_size=2, **sizes))
+    first, second = ImageEncoder(model, size=8).features(PIXELS[[0, 0]])
+    assert first == pytest.approx(second, abs=1e-5)
+    assert model.config.mask_ratio == 0.75
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

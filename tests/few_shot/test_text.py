@@ -81,11 +81,21 @@ def test_batched_scores_and_predictions_equal_the_pyro_code(parts, frozen):
     torch.testing.assert_close(*found)
 
 
-def test_the_two_texts_of_a_pair_count_equally(parts):
+@pytest.mark.parametrize("types", [[], ["token_type_ids"]])
+def test_the_two_texts_of_a_pair_count_equally(parts, types, monkeypatch):
+    monkeypatch.setattr(parts[1], "model_input_names", ["input_ids", "attention_mask", *types])
     tokens = states(parts, "a blue cat is here", "cat")
     wanted = (tokens[:7].mean(0) + tokens[7:].mean(0)) / 2
     found = TextEncoder(*parts).features(["a blue cat is here", "dog"], ["cat", "a red dog"])
     assert found[0] == pytest.approx(wanted, abs=1e-5)
+
+
+def test_a_text_is_cut_to_the_positions_that_roberta_has(parts):
+    sizes = {"hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.RobertaConfig(vocab_size=16, max_position_embeddings=22, **sizes)
+    encoder = TextEncoder(transformers.RobertaModel(config), parts[1])
+    assert encoder.max_tokens == 20
+    assert (encoder.features(["red " * 50]) == encoder.features(["red " * 18])).all()
 
 
 def test_a_folder_loads_and_long_empty_and_no_texts_are_taken(parts, tmp_path):

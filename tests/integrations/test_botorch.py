@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -19,6 +21,8 @@ MODELS = {
     "plain": pacoh.GP.plain(pacoh.means.Linear(), pacoh.kernels.Matern()),
     "weighted": pacoh.GP.vanilla(),
     "linear": pacoh.Linear(),
+    "heavy tails": pacoh.Linear(pacoh.likelihoods.StudentT()),
+    "network": pacoh.BNN(),
 }
 
 
@@ -30,17 +34,42 @@ def fit(model, tasks=TASKS, **options):
 @pytest.mark.parametrize("name", MODELS)
 def test_moments_equal_those_of_the_prediction(name, size):
     adapted = fit(MODELS[name]).adapt(TASKS[0].x[:size], TASKS[0].y[:size])
-    model, prediction = BoTorchModel(adapted), adapted.predict(X)
-    noisy = model.posterior(X, observation_noise=True)
+    assert_describes(adapted, X, jointly=name != "default")  # a warp changes the correlations
+
+
+def assert_describes(adapted, x, jointly=True):
+    model, prediction = BoTorchModel(adapted), adapted.predict(x)
+    noisy = model.posterior(x, observation_noise=True)
     np.testing.assert_allclose(noisy.mean[:, 0], prediction.mean, rtol=1e-5)
     np.testing.assert_allclose(noisy.variance[:, 0].sqrt(), prediction.stddev, rtol=1e-5)
-    if name != "default":  # under a warp, the prediction splits its variance to first order only
-        spread = model.posterior(X).variance[:, 0].sqrt()
-        np.testing.assert_allclose(spread, prediction.function_stddev, rtol=1e-5)
+    spread = model.posterior(x).variance[:, 0].sqrt()
+    np.testing.assert_allclose(spread, prediction.function_stddev, rtol=1e-5)
+    if jointly:
         draws = prediction.sample(20_000, seed=0) - prediction.mean
         products = draws[:, :, None] * draws[:, None, :]
         error = noisy.distribution.covariance_matrix.numpy() - products.mean(0)
         assert np.all(np.abs(error) < 5 * stats.sem(products))
+
+
+def test_a_mixture_is_described_with_all_its_members():
+    names = "plain", "heavy tails", "network"
+    posteriors = {name: fit(MODELS[name]) for name in names}
+    fits = {name: each.leading_fit for name, each in posteriors.items()}
+    mixed = replace(posteriors["plain"], fits=fits, shares=np.array([0.3, 0.3, 0.4]))
+    adapted = mixed.adapt(*TASKS[0])
+    assert_describes(adapted, X)
+    score = acquisition.qUpperConfidenceBound(BoTorchModel(adapted), beta=4.0)
+    x = X[None].clone().requires_grad_()
+    (slope,), step = torch.autograd.grad(score(x).sum(), x), 1e-2 * torch.ones_like(x)
+    change = (score(x + step) - score(x - step)).item() / 2
+    assert (slope * step).sum().item() == pytest.approx(change, rel=0.02)
+
+
+def test_single_precision_and_transforms():
+    model = BoTorchModel(fit(pacoh.GP()).adapt(*TASKS[0]))
+    close = torch.linspace(0, 1, 200)[:, None].expand(-1, 2)
+    assert model.posterior(close).rsample().dtype == torch.float32
+    assert model.posterior(X, posterior_transform=lambda posterior, X: X) is X
 
 
 def test_batches_covariates_and_gradients():
@@ -77,5 +106,6 @@ def test_what_does_not_suit_is_refused():
         BoTorchModel(posterior.adapt()).posterior(X[:, :1])
     with pytest.raises(pacoh.InputError, match="own noise"):
         BoTorchModel(posterior.adapt()).posterior(X, observation_noise=X[:, :1])
-    with pytest.raises(pacoh.ModelError, match="Gaussian noise"):
-        BoTorchModel(fit(pacoh.Linear(), pacoh.datasets.Logistic().tasks(4)).adapt())
+    pairs = pacoh.Tasks.from_arrays([(task.x, task.x) for task in TASKS])
+    with pytest.raises(pacoh.ModelError, match="one number"):
+        BoTorchModel(fit(pacoh.Linear(), pairs).adapt())

@@ -3,12 +3,14 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn import config_context
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
 from sklearn.exceptions import NotFittedError
-from sklearn.model_selection import GroupKFold, cross_val_predict
+from sklearn.model_selection import GroupKFold, KFold, cross_val_predict, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import pyro_pacoh as pacoh
 from pyro_pacoh.integrations.sklearn import PacohClassifier, PacohRegressor
@@ -64,15 +66,43 @@ def test_under_group_k_fold_each_group_is_predicted_by_a_prior_that_never_saw_it
 def test_groups_may_come_apart_from_x(fitted):
     apart = clone(ESTIMATOR).set_params(task=None).fit(DAY[TRAIN, None], Y[TRAIN], GROUP[TRAIN])
     np.testing.assert_allclose(apart.predict(DAY[:, None], groups=GROUP), fitted.predict(X))
-    np.testing.assert_allclose(apart.predict(DAY[:5, None]), fitted.predict(X[-5:]))
+    with pytest.raises(pacoh.InputError, match="which group"):
+        apart.score(DAY[:, None], Y)
+
+
+@pytest.mark.parametrize(("kind", "y"), [(PacohRegressor, Y), (PacohClassifier, GROUP % 2)])
+def test_routed_groups_reach_the_score(kind, y):
+    estimator, folds = (
+        kind(pacoh.Linear(), fit_options=QUICK),
+        KFold(2, shuffle=True, random_state=0),
+    )
+    with config_context(enable_metadata_routing=True):
+        routed = cross_val_score(estimator, X[["day"]], y, cv=folds, params={"groups": X["id"]})
+    named = cross_val_score(estimator.set_params(task="id"), X, y, cv=folds, error_score="raise")
+    np.testing.assert_allclose(routed, named, equal_nan=False)
+
+
+@pytest.mark.filterwarnings("ignore::pyro_pacoh.PacohWarning")  # of their tiny, odd tables
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:sklearn")  # of its own look at an infinite y
+@parametrize_with_checks(
+    [
+        kind(pacoh.Linear(), task=0, fit_options={"steps": 3, "method": "map"})
+        for kind in (PacohRegressor, PacohClassifier)
+    ],
+    expected_failed_checks=lambda estimator: {
+        "check_sample_weight_equivalence_on_dense_data": "a weight leaves the scaling as it is"
+    },
+)
+def test_the_checks_of_scikit_learn(estimator, check):
+    check(estimator)
 
 
 def test_probabilities_follow_the_sorted_classes():
-    y = pd.Categorical(np.where(DAY > 2, "late", "soon"), ["soon", "late"])
+    y = pd.Categorical(np.where(DAY > 2, "late", "soon"), ["soon", "never", "late"])
     classifier = PacohClassifier(pacoh.Linear(), task="id", fit_options=QUICK).fit(
         X[TRAIN], y[TRAIN]
     )
-    expected = library(TRAIN, y).adapt().predict(DAY[:5])
+    expected = library(TRAIN, y.remove_unused_categories()).adapt().predict(DAY[:5])
     assert classifier.classes_.tolist() == ["late", "soon"]
     np.testing.assert_allclose(classifier.predict_proba(X[-5:]), expected.probabilities[:, ::-1])
     assert classifier.predict(X[-5:]).tolist() == expected.labels.tolist()
@@ -99,3 +129,11 @@ def test_misuse_is_named(fitted):
         fitted.predict(X, groups=GROUP)
     with pytest.raises(pacoh.InputError, match="PacohClassifier"):
         clone(ESTIMATOR).fit(X, X["id"])
+
+
+def test_a_random_state_gives_the_seed():
+    def predicted(seed):
+        estimator = clone(ESTIMATOR).set_params(random_state=np.random.RandomState(seed))
+        return estimator.fit(X, Y).predict(X).tolist()
+
+    assert predicted(0) == predicted(0) != predicted(1)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import pyro
 import pyro.distributions as dist
@@ -27,10 +27,19 @@ from ..ready import ReadyModel
 from .hypotheses import ClassifierHypotheses
 from .text_encoder import TextEncoder
 
-if TYPE_CHECKING:
-    from ...posterior.posterior import Posterior
 
-Fitted = TypeVar("Fitted", bound="Posterior")
+class _Posterior(Protocol):
+    """What `with_classes` needs of a posterior."""
+
+    @property
+    def leading_fit(self) -> Any: ...
+
+    def without_tasks(self) -> Self: ...
+
+    def with_fits(self, **changes: Any) -> Self: ...
+
+
+Fitted = TypeVar("Fitted", bound=_Posterior)
 
 # The length of a point's features, and so the standard deviation of a logit under the prior.
 _LENGTH = 4.0

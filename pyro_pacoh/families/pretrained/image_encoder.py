@@ -3,7 +3,8 @@
 import copy
 import inspect
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -19,7 +20,9 @@ from ...runtime.isolation import isolated
 from ...settings import check_count
 
 _IMAGES_AT_ONCE = 16
-_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_IMAGENET = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
+# From squares of pixels, (images, size, size, 3), to a network's inputs.
+_Prepare = Callable[[np.ndarray], Tensor]
 
 
 class ImageEncoder:
@@ -34,7 +37,7 @@ class ImageEncoder:
         size: each image is cut to its central square, and scaled to so many pixels a side. The
             time grows with the square of it.
         mean, std: of the red, green and blue values, from 0 to 1, by which the network wants its
-            inputs standardised. By default those published with it; for a module, ImageNet's.
+            inputs standardised. By default as its own processor does; for a module, ImageNet's.
     """
 
     def __init__(
@@ -48,14 +51,20 @@ class ImageEncoder:
         check_count("size", size)
         is_module = isinstance(model, nn.Module)
         self.name, self.size = type(model).__name__ if is_module else str(model), size
-        with isolated(0):
-            network, usual = (copy.deepcopy(model), _IMAGENET) if is_module else _loaded(model)
-        network = getattr(network, "base_model", network)  # without a head for its old classes
-        self._network = network.float().eval().requires_grad_(False)
-        self._mean = _by_colour("mean", usual[0] if mean is None else mean)
-        self._std = _by_colour("std", usual[1] if std is None else std)
-        if not (self._std > 0).all():
+        given = {"mean": mean, "std": std}
+        colours = {f"image_{k}": _by_colour(k, v) for k, v in given.items() if v is not None}
+        if min(colours.get("image_std", [1])) <= 0:
             raise InputError(f"std must be positive, not {std!r}.")
+        self._prepare: _Prepare = partial(_standardised, _IMAGENET | colours)
+        with isolated(0):
+            if is_module:
+                network = copy.deepcopy(model)
+            else:
+                network, self._prepare = _loaded(model, colours)
+        network = getattr(network, "base_model", network)  # without a head for its old classes
+        if hasattr(getattr(network, "config", None), "mask_ratio"):
+            network.config.mask_ratio = 0.0  # a masked autoencoder would see a random quarter
+        self._network = network.float().eval().requires_grad_(False)
         with blaming("The encoder", f"It was given images of shape (1, 3, {size}, {size})."):
             self.width = self._encode(np.zeros((1, size, size, 3), np.uint8)).shape[1]
 
@@ -79,11 +88,11 @@ class ImageEncoder:
         return torch.cat(found).numpy()
 
     def _encode(self, pixels: np.ndarray) -> Tensor:
-        network, x = self._network, (torch.from_numpy(as_floats(pixels)) - self._mean) / self._std
+        network, x = self._network, self._prepare(pixels)
         weights = dict(network.named_parameters())
         option = "interpolate_pos_encoding"  # without which some transformers take only one size
         options = {option: True} if option in inspect.signature(network.forward).parameters else {}
-        with torch.no_grad():
+        with isolated(0), torch.no_grad():
             output = network(x.to(next(iter(weights.values()), x)), **options)
         states = getattr(output, "last_hidden_state", output)
         if not isinstance(states, Tensor) or states.dim() not in (2, 3, 4):
@@ -100,26 +109,38 @@ class ImageEncoder:
         return f"ImageEncoder({self.name!r}, size={self.size})"
 
 
-def _loaded(name: Any) -> tuple[nn.Module, tuple[Any, Any]]:
-    """The network, and the mean and the standard deviation that it was published with."""
+def _loaded(name: Any, colours: dict[str, list[float]]) -> tuple[nn.Module, _Prepare]:
+    """The network, and the processor that it was published with."""
     transformers = require("transformers", "images", ModelError)
+    options = colours | ({"do_normalize": True} if colours else {})
     try:
         network = transformers.AutoModel.from_pretrained(name)
-        # Only these two settings are needed, and a whole processor may need torchvision.
-        settings = transformers.ImageProcessingMixin.get_image_processor_dict(name)[0]
+        processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil", **options)
     except (OSError, ValueError, ImportError) as error:
         raise InputError(
             f"The image encoder {name!r} could not be loaded. Check its name and the connection, "
             f"or name a folder that holds it. transformers said: {error}"
         ) from None
-    usual = settings.get("image_mean", _IMAGENET[0]), settings.get("image_std", _IMAGENET[1])
     network = getattr(network, "vision_model", network)  # of a model of both images and texts
-    return network, usual if settings.get("do_normalize", True) else (0.0, 1.0)
+    return network, partial(_processed, processor)
 
 
-def _by_colour(what: str, values: Any) -> Tensor:
+def _processed(processor: Any, pixels: np.ndarray) -> Tensor:
+    images = list(map(Image.fromarray, pixels))  # which have their size already
+    found = processor(images, do_resize=False, do_center_crop=False, return_tensors="pt")
+    return found["pixel_values"]
+
+
+def _standardised(colours: dict[str, Any], pixels: np.ndarray) -> Tensor:
+    mean, std = (
+        torch.tensor(colours[name], dtype=torch.float32)[:, None, None] for name in _IMAGENET
+    )
+    return (torch.from_numpy(as_floats(pixels)) - mean) / std
+
+
+def _by_colour(what: str, values: Any) -> list[float]:
     try:
-        return torch.tensor(values, dtype=torch.float32).expand(3)[:, None, None]
+        return torch.tensor(values, dtype=torch.float64).expand(3).tolist()
     except (TypeError, ValueError, RuntimeError):
         raise InputError(
             f"{what} must be three numbers, for red, green and blue, not {values!r}."

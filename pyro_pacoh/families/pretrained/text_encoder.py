@@ -2,6 +2,7 @@
 
 import copy
 import math
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -43,7 +44,7 @@ class TextEncoder:
             self._lower, self._tokenizer = _loaded(model, tokenizer)
         config = self._lower.config
         self.name, self.width = config.name_or_path or config.model_type, config.hidden_size
-        self.max_tokens = min(max_tokens, getattr(config, "max_position_embeddings", max_tokens))
+        self.max_tokens = min(max_tokens, self._tokenizer.model_max_length, _positions(self._lower))
         self.frozen = config.num_hidden_layers if frozen is None else frozen
         check_count("frozen", self.frozen, least=0)
         if self.frozen > config.num_hidden_layers:
@@ -86,7 +87,7 @@ class TextEncoder:
             return_tensors="pt",
         )
         real = tokens["attention_mask"]
-        segments = nn.functional.one_hot(tokens.get("token_type_ids", 0 * real)) * real[..., None]
+        segments = nn.functional.one_hot(_is_second(tokens).long()) * real[..., None]
         weights = (segments / segments.sum(1, keepdim=True).clamp(min=1)).sum(-1, keepdim=True)
         with torch.no_grad():
             states = self._lower(**tokens.to(self._lower.device)).last_hidden_state.cpu()
@@ -142,6 +143,22 @@ class UpperLayers(nn.Module):
             output = layer(rows, apart * torch.finfo(states.dtype).min)
             rows = output[0] if isinstance(output, tuple) else output
         return rows.flatten(0, 1)[places]
+
+
+def _is_second(tokens: Any) -> Tensor:
+    """Which tokens belong to the second text of a pair. Many tokenizers give no token types."""
+    if not tokens.is_fast:
+        return tokens.get("token_type_ids", 0 * tokens["attention_mask"]) == 1
+    rows = [[text == 1 for text in each.sequence_ids] for each in tokens.encodings]
+    return torch.tensor(rows).cumsum(1) > 0
+
+
+def _positions(model: Any) -> int:
+    """How many tokens the model has positions for. RoBERTa's start after that of the padding."""
+    table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
+    padding = getattr(table, "padding_idx", None)
+    count = getattr(model.config, "max_position_embeddings", sys.maxsize)
+    return count if padding is None else count - padding - 1
 
 
 def _packed(lengths: list[int], room: int) -> np.ndarray:
