@@ -388,3 +388,10 @@ def test_a_failed_write_names_its_file_and_keeps_the_earlier_one(tmp_path, monke
 def test_the_reader_does_not_load_torch():
     code = "import sys, pyro_pacoh.tasks.files; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_limits_in_the_target_are_censored_values(tmp_path):
+    (path := tmp_path / "t.csv").write_text("id;x;y\na;1;2,5\na;2;<0,5\nb;1;> 9\nb;2;3\n")
+    tasks = Tasks.read(path, task="id", x="x", y="y")
+    assert tasks.y.tolist() == [2.5, 0.5, 9, 3]
+    assert tasks.extras["censored"].tolist() == [0, -1, 1, 0]
