@@ -45,7 +45,7 @@ def calibration(
     parts = list(predictions(posterior, episodes, method, seed))
     kind, name = parts[0][0].kind, text(", ".join(posterior.schema.y_columns))
     if kind == "point":
-        raise ModelError("A point posterior has no intervals to check. Use plots.learning_curve.")
+        raise ModelError("A point predictor has no intervals to check. Use plots.learning_curve.")
     tallies = [_confidence(*p) if kind == "classes" else _coverage(*p, stream) for p in parts]
     counts, claims, hits = np.concatenate(tallies, 1)  # each (tasks, levels)
     filled = counts.sum(0) > 0

@@ -77,7 +77,7 @@ def test_the_sentence_can_be_quoted(vi):
     share = math.ceil(1000 * certificate.bound) / 10
     assert certificate.sentence == (
         "With 95% confidence, on a new task with 5 known points, picked at random, after "
-        f"adaptation by ImportanceSampling, at most {share}% of predictions are off by more "
+        f"adaptation by the exact formula, at most {share}% of predictions are off by more "
         "than 0.5, on average."
     )
     assert "No bound holds under a shift" in " ".join(str(certificate).split())

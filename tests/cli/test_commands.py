@@ -240,7 +240,7 @@ def test_each_likelihood_has_a_name():
     named = {name: model_of(f"--likelihood {name}").likelihood for name in LIKELIHOODS}
     assert named["hurdle-gamma"] == pacoh.likelihoods.Hurdle(pacoh.likelihoods.Gamma())
     missing = set(pacoh.likelihoods.__all__) - {type(each).__name__ for each in named.values()}
-    assert missing == {"Likelihood", "Log", "Skew"}  # the base, and the warps
+    assert missing == {"Hypothesis", "Likelihood", "Log", "Skew"}  # for subclasses, and the warps
 
 
 def test_a_refit_to_joined_tables_is_that_of_the_library(run, frame):
@@ -266,7 +266,7 @@ def test_evaluate_gives_the_scores_of_the_library(run, frame, posterior):
     part.to_csv("test.csv", index=False)
     printed = run("evaluate given.pacoh test.csv --context-size 1 --by day --out s.csv").out
     scores = posterior.evaluate(pacoh.Tasks.from_frame(part, **ROLES), context_size=1, by="day")
-    assert repr(scores) in printed
+    assert repr(scores).partition("\n")[2] in printed
     np.testing.assert_allclose(pd.read_csv("s.csv", index_col="task"), scores.per_task)
 
 

@@ -172,7 +172,6 @@ def test_bad_arguments_are_named(posterior):
         (lambda: prediction.cdf([1.0, np.nan, 0.0]), "row 1"),
         (lambda: prediction.probabilities, "Bernoulli or categorical"),
         (lambda: posterior.adapt(QUERY, [1.0]), "1 targets for 3 rows"),
-        (lambda: posterior.adapt(method="exact"), "no closed form"),
         (lambda: posterior.adapt(method="hmc"), "must be one of"),
         (lambda: posterior.adapt_many(TASKS).predict([QUERY]), "6 contexts"),
         (lambda: posterior.evaluate(TASKS, context_size=40), "smaller context_size"),

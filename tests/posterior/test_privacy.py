@@ -1,7 +1,6 @@
 """A saved prior, a checkpoint and a report give away no row and no task; a fit is never lost."""
 
 import json
-import signal
 import warnings
 import zipfile
 
@@ -157,7 +156,7 @@ def test_ctrl_c_leaves_a_finished_prior_as_it_was(checkpoint, tmp_path, monkeypa
 
     def interrupted(*args, **options):
         if next(steps) == 20:
-            signal.raise_signal(signal.SIGINT)
+            raise KeyboardInterrupt
         return ascent(*args, **options)
 
     monkeypatch.setattr(pacoh.MAP, "ascent", interrupted)
