@@ -5,7 +5,7 @@ an empty target is predicted. The output has those rows, in order and with all t
 followed by the prediction.
 
   pyro-pacoh predict prior.pacoh new.csv --out predictions.csv
-  pyro-pacoh predict prior.pacoh wanted.csv --context known.csv
+  pyro-pacoh predict prior.pacoh wanted.csv --context known.csv --draws 1000
 """
 
 import argparse
@@ -31,6 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the rows with a target, given apart; then all rows of the table are predicted",
     )
     add("--all-rows", action="store_true", help="keep the context rows in the output")
+    add("--cold-start", action="store_true", help="tasks without context are new ones")
+    add("--draws", metavar="COUNT", type=int, help="add joint draws of all rows, a column each")
+    add("--seed", type=int, default=0, help="of the draws (default: 0)")
     add_level(parser)
     add(
         "--shift-level",
@@ -67,13 +70,20 @@ def run(args: argparse.Namespace) -> None:
         )
 
     task = task_columns(args, schema)
-    results = posterior.predict(queries, context, level=args.level, task=task)
+    # Without context=, the library says that the prior does not know the training tasks.
+    rows = (queries, context) if args.context else (pd.concat([queries, context]).sort_index(),)
+    options = {"task": task, "cold_start": args.cold_start}
+    results = posterior.predict(*rows, level=args.level, **options)
     if "labels" in results:
         results["labels"] = ["|".join(map(str, labels)) for labels in results["labels"]]
     known, asked = (keys(labels_of(rows, task).to_numpy()) for rows in (context, queries))
     if posterior.has_reference:
         shift = _shift(posterior, queries, context, task, args.shift_level).loc[asked]
         results = results.assign(shift_p=shift["p_value"].array, shifted=shift["shifted"].array)
+    if args.draws is not None:
+        draws = posterior.draws(*rows, count=args.draws, seed=args.seed, **options)
+        names = [f"{c[0]}_draw_{c[1]}" if schema.y_shape else f"draw_{c}" for c in draws]
+        results = pd.concat([results, draws.set_axis(names, axis=1)], axis=1)
     while set(map(fold, results.columns)) & set(map(fold, table.cells.columns)):
         results = results.add_prefix("predicted_")
     cells = table.cells if args.all_rows else table.cells.loc[results.index]
@@ -103,7 +113,7 @@ def _shift(
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", PacohWarning)  # the prediction has given them
-        (contexts, _), _ = episodes_of(posterior.schema, queries, context, task)
+        contexts = episodes_of(posterior.schema, queries, context, task).episodes.context
     shift = posterior.check_shift(contexts, level=level)
     if flagged := shift.index[shift["shifted"].fillna(False)].tolist():
         warn(f"Unlike the training tasks, so perhaps poorly predicted: {listing(flagged)}.")

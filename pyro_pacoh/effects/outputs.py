@@ -49,7 +49,7 @@ def measured(posterior: Posterior, tasks: Tasks) -> Measured:
     if "weights" in extras:
         counts = counts & (extras["weights"] > 0)[:, None]
     if "censored" in extras and extras["censored"].any():
-        drawn = posterior.condition(tasks).predict(tasks).sample(64, seed=0)
+        drawn = posterior.knowing(tasks.labels).condition(tasks).predict(tasks).sample(64, seed=0)
         drawn = drawn.reshape(-1, *y.shape)
         is_beyond = extras["censored"][:, None] * (drawn - y) > 0
         first = np.take_along_axis(drawn, is_beyond.argmax(0)[None], 0)[0]

@@ -19,7 +19,7 @@ def variance_shares(posterior: Posterior, tasks: Tasks) -> list[dict[str, Estima
     """
     tasks = thinned(tasks, _MOST_TASKS, _MOST_POINTS)
     y, counts = measured(posterior, tasks)
-    adapted = posterior.condition(tasks).predict(tasks)
+    adapted = posterior.knowing(tasks.labels).condition(tasks).predict(tasks)
     misfit = (y - expected(adapted, tasks.schema)) ** 2
     noise = misfit if adapted.kind == "point" else noise_variance(adapted, tasks.schema)
     columns = np.stack([y, before_context(posterior, tasks), noise, misfit])

@@ -164,6 +164,14 @@ class GP(GaussianPrior):
         points = Points(*(part.movedim(-1, 0) for part in points))
         return Prior(Dense(self.layout.inward(mean), points, kernel, stacked=True), values)
 
+    def common_covariance(self, phi: Sites, a: Batch, b: Batch) -> Tensor | None:
+        values, levels = self.values(phi), super().common_covariance(phi, a, b)
+        if self.is_changed or not (terms := self.kernel.common_terms(values["kernel"])):
+            return levels
+        points = [cast(Dense, self.prior_at(values, rows).process).points for rows in (a, b)]
+        found = torch.stack([kernel(own, *points) for kernel, own in terms]).sum(0)
+        return found if levels is None else found + levels
+
     # The settings.
 
     def __post_init__(self) -> None:

@@ -64,6 +64,12 @@ class Kernel(Settings, ABC):
         """The same covariances in a form that makes long tasks linear in time, if there is one."""
         return None
 
+    is_common: ClassVar[bool] = False  # all tasks have one and the same draw of this term
+
+    def common_terms(self, values: Tree) -> list[tuple["Kernel", Tree]]:
+        """Those of its summands that are common to all tasks, each with its values."""
+        return [(self, values)] * self.is_common
+
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if vars(cls).keys() & {"__call__", "correlation"} and "generators" not in vars(cls):
@@ -386,6 +392,9 @@ class Sum(_Combination):
     """What `+` makes."""
 
     _combine = torch.add
+
+    def common_terms(self, values: Tree) -> list[tuple[Kernel, Tree]]:
+        return [each for name, term in self._named() for each in term.common_terms(values[name])]
 
     def generators(self, values: Tree, points: Points) -> Generators | None:
         return Generators.of_sum([t.generators(values[name], points) for name, t in self._named()])

@@ -96,6 +96,9 @@ class LatentFunction(ReadyModel):
             ]
         return Remainder.of(self.layout, zero, added)
 
+    def common_covariance(self, phi: Sites, a: Batch, b: Batch) -> Tensor | None:
+        return None if self.is_changed else self._pooling.common_covariance(phi, a, b)
+
     def described(self, x: Tensor, covariates: Tensor | None) -> Tensor:
         """The covariates, which a caller may leave out if there are none."""
         tasks = x.shape[: x.dim() - len(self.data.schema.x_shape) - 1]

@@ -30,6 +30,8 @@ class Future(Kernel):
     memory: float = 1.0
     shocks: float = 0.0
 
+    is_common = True
+
     def __call__(self, values: Tree, a: Points, b: Points) -> Tensor:
         s, t = both(lambda points: (points.x[..., self.position, None] - self.last).relu(), a, b)
         t = t.mT
@@ -57,6 +59,8 @@ class Beyond(Kernel):
     lows: tuple[float, ...]
     highs: tuple[float, ...]
     slopes: tuple[float, ...]
+
+    is_common = True
 
     def __call__(self, values: Tree, a: Points, b: Points) -> Tensor:
         def distances(points: Points) -> Tensor:

@@ -131,6 +131,7 @@ def prepare_bound(model: Model, tasks: Tasks, choices: Choices, options: Options
             chains=(),
             priors=torch.empty(0),
             tasks=tasks,
+            weighs_priors=model.weighs_priors,
             scaled_by="other tasks" if isinstance(scaling, Tasks) else source,
         )
         target = replace(target_of(posterior, method, (centre, spread)), jitter=defaults.jitter)

@@ -18,7 +18,7 @@ from ..runtime.devices import check_computes, holds_values
 from ..runtime.isolation import isolated
 from ..runtime.tracing import PyroModel, Sites
 from ..settings import Settings, check_dtype, checked_device
-from ..tasks import Scaling, Schema, Tasks
+from ..tasks import Batch, Scaling, Schema, Tasks
 from .data import DataSpec
 from .defaults import Defaults
 from .gaussian.exact import Conjugate
@@ -54,7 +54,7 @@ class Model(Settings, ABC):
     # sizes in `self.data`.
 
     _data: DataSpec | None = None
-    # Whether a prediction always weighs the priors by their evidence on the context.
+    # Whether a new task's context updates φ, by weighing the priors by their evidence.
     weighs_priors = False
     # Whether φ and the tasks' latents are mostly weights, which mean nothing one by one.
     is_opaque = False
@@ -294,6 +294,10 @@ class Model(Settings, ABC):
     def adaptation_candidates(self, tasks: Tasks) -> list[TaskSolver]:
         """Solvers with ever higher likelihood powers. A fit keeps the one that predicts best."""
         return []
+
+    def common_covariance(self, phi: Sites, a: Batch, b: Batch) -> Tensor | None:
+        """The part of f's prior covariance, (B, n, m), that rows of different tasks have too."""
+        return None
 
     def readable(self, phi: Sites) -> Sites:
         """The quantities of one prior that a person would look at, by name."""

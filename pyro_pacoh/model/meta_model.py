@@ -105,7 +105,8 @@ class MetaModel(Model):
         """A meta-learner from an ordinary hierarchical Pyro model over a long table.
 
         The sites that all tasks share are the hyper-prior, those in the plate are the prior, and
-        the rest is the likelihood. A model whose tasks depend on one another is refused.
+        the rest is the likelihood. A model whose tasks depend on one another is refused. A new
+        task's rows update the shared sites too, as they would in a refit.
 
         Args:
             model: `(x, task, n_tasks, y=None)`, with x of shape (rows, d) and `task` each row's
@@ -125,7 +126,7 @@ class MetaModel(Model):
         MetaModel.from_model(schools, plate='schools')
         """
         made = cls.__new__(cls)
-        made._code = Hierarchical(model, plate)
+        made._code, made.weighs_priors = Hierarchical(model, plate), True
         return made
 
     # The user's code, as the library's three functions.

@@ -36,6 +36,15 @@ class Mixture(ABC):
     def draw(self, components: Tensor) -> Tensor:
         """One joint draw, (S, B, Q, *y_shape), from each of the (S, B) chosen components."""
 
+    def draw_means(self, components: Tensor) -> Tensor:
+        """`draw` without the noise: the expected targets under one function."""
+        means = self.apply(lambda fn, y: distributions.mean(fn))
+        return means[components, torch.arange(components.shape[1], device=components.device)]
+
+    def sharing(self, common: Any) -> Self:
+        """The same mixture, whose draws take what tasks have in `Common` from the given noise."""
+        return self
+
     @property
     def broadcasts(self) -> bool:
         """Whether `apply` takes several y at once, (n, 1, B, Q, *y_shape), and then keeps n."""

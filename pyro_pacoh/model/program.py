@@ -5,6 +5,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from ..runtime.tracing import Sites
+from ..tasks import Batch
 from .data import DataSpec
 
 
@@ -19,6 +20,8 @@ class Program(Protocol):
 
     @property
     def gaussian(self) -> Any: ...
+
+    def common_covariance(self, phi: Sites, a: Batch, b: Batch) -> Any: ...
 
     def hyper_prior(self) -> Sites: ...
 

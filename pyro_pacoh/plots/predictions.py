@@ -1,6 +1,10 @@
 """Adapted tasks: one in detail, or the training tasks side by side."""
 
+from functools import partial
+from typing import Any
+
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 
 from ..diagnostics.density import evenly
@@ -12,6 +16,9 @@ from ..posterior.prediction import Prediction
 from ..posterior.task import TaskPosterior, check_adapted
 from ..settings import check_count, check_level
 from ..tasks import Tasks
+from ..tasks.episodes import with_queries
+from ..tasks.levels import keys, labels_of
+from ..tasks.names import holds
 from ..tasks.splitting import spaced
 from .canvas import (
     BLUE,
@@ -38,7 +45,7 @@ _MOST_SLICES = 6
 
 def prediction(
     adapted: TaskPosterior,
-    tasks: Tasks | None = None,
+    tasks: Any = None,
     *,
     x: str | None = None,
     y: str | None = None,
@@ -47,14 +54,19 @@ def prediction(
 ) -> Axes | np.ndarray:
     """An adapted task's prediction with its context points.
 
-    One input gives a curve with bands. Two give surfaces of the mean and the spread. More give a
-    slice along each of the first six, through the context's medians; `x` asks for one slice.
-    The inputs range over those of the context and of `tasks`, by default the training tasks.
+    Given rows to predict, as a table or an array, it shows those, along `x` or else along the input
+    in which they go beyond the context. Of a table of many tasks it takes this task's rows.
+
+    Otherwise one input gives a curve with bands. Two give surfaces of the mean and the spread. More
+    give a slice along each of the first six, through the context's medians; `x` asks for one slice.
+    The inputs range over those of the context and of the `Tasks`, by default the training tasks.
     """
     check_adapted(adapted)
     check_level(level)
     posterior, context, schema = adapted.posterior, adapted.context, adapted.context.schema
     first, output = Input.named(schema, x), Output.named(schema, y, context)
+    if tasks is not None and not isinstance(tasks, Tasks):
+        return _asked_rows(adapted, tasks, first if x else None, output, level, ax)
     tasks = posterior.tasks if tasks is None else posterior.conformed(tasks)
     known = simulation.known_inputs(adapted.gibbs.fit.model, tasks)
     span = np.concatenate([context.x.numpy(), *([known[0]] if known else [])])
@@ -71,6 +83,37 @@ def prediction(
         _curve(axes, _predict(adapted, grid, output), grid, context, along, output, level)
     legend(all_axes)
     return returned(all_axes)
+
+
+def _asked_rows(
+    adapted: TaskPosterior, rows: Any, along: Input | None, output: Output, level: float, ax: Place
+) -> Axes:
+    context, key = adapted.context, adapted.context.schema.task_columns
+    if isinstance(rows, pd.DataFrame) and key and context.labelled and holds(rows, key):
+        is_own = keys(labels_of(rows, key).to_numpy()).isin(keys(context.labels))
+        rows = rows[is_own] if is_own.any() else rows
+    context, asked = with_queries(context, [rows])
+    if not len(asked.x):
+        raise InputError("There are no rows to show. Give some, or leave the argument out.")
+    along = along or _leading_input(context, asked)
+    asked = asked.take(np.argsort(along.of(asked.x), kind="stable"), asked.sizes, np.zeros(1, int))
+    (axes,) = panels(ax)
+    predicted = adapted.predict(asked)
+    _curve(axes, predicted, asked.x.numpy(), context, along, output, level, asked)
+    legend([axes])
+    return axes
+
+
+def _leading_input(context: Tasks, asked: Tasks) -> Input:
+    """The one in which most of the asked rows lie beyond the context; then, in which they vary."""
+
+    def rank(each: Input) -> tuple[bool, float, bool, int]:
+        own, known = (part.x.numpy()[:, each.features.start] for part in (asked, context))
+        is_beyond = (own > known.max(initial=-np.inf)) | (own < known.min(initial=np.inf))
+        return each.is_continuous, is_beyond.mean(), each.column.kind == "date", len(set(own))
+
+    schema = context.schema
+    return max((Input.at(schema, i) for i in range(len(schema.inputs))), key=rank)
 
 
 def task_posteriors(
@@ -93,6 +136,7 @@ def task_posteriors(
     tasks = training_tasks(posterior) if tasks is None else posterior.conformed(tasks)
     shown, schema = evenly(tasks, most), tasks.schema
     along, output = Input.named(schema, x), Output.named(schema, y, shown)
+    posterior = posterior.knowing(shown.labels)
     own, unadapted = posterior.adapt_many(shown), posterior.adapt_many(_emptied(shown))
     all_axes = panels(ax, len(shown))
     for i, axes in enumerate(all_axes):
@@ -139,7 +183,7 @@ def shrinkage(
         return np.bincount(shown.owners, output.scaled(values, shown)) / shown.sizes
 
     before, after = (
-        means(posterior.adapt_many(contexts).predict(shown).mean)
+        means(posterior.knowing(whole.labels).adapt_many(contexts).predict(shown).mean)
         for contexts in (_emptied(whole), whole)
     )
     seen = means(shown.y.numpy()) - before
@@ -188,8 +232,12 @@ def _curve(
     along: Input,
     output: Output,
     level: float,
+    asked: Tasks | None = None,
 ) -> None:
+    """`grid` is a slice, or the inputs of the `asked` rows."""
     places, (seen, y, sides) = along.of(grid), points_of(context, along, output)
+    column = output.of if asked is None else partial(output.scaled, tasks=asked)
+    is_curve = along.is_continuous and len(places) > 1
     along.label(axes.xaxis)
     axes.set_ylabel(output.name)
     if predicted.kind == "classes" and len(predicted.classes) > 2:
@@ -201,18 +249,18 @@ def _curve(
         return
     if predicted.kind == "classes":
         axes.set(ylabel=output.probability_of(1), ylim=(-0.04, 1.04))
-    style = "-" if along.is_continuous else "D"
-    axes.plot(places, output.of(predicted.mean), style, color=BLUE, label="mean")
+    style = ("-" if asked is None else ".-") if is_curve else "D"
+    axes.plot(places, column(predicted.mean), style, color=BLUE, label="mean")
     if predicted.kind in ("continuous", "counts"):
         for share, alpha in ((level, 0.18), (0.5, 0.3))[: 1 + (level > 0.5)]:
-            lower, upper = map(output.of, predicted.interval(share))
+            lower, upper = map(column, np.clip(predicted.interval(share), *predicted.limits))
             band: dict = {"color": BLUE, "alpha": alpha, "label": f"{100 * share:g}% interval"}
-            if along.is_continuous:
+            if is_curve:
                 axes.fill_between(places, lower, upper, linewidth=0, **band)
             else:
                 axes.vlines(places, lower, upper, linewidth=10, **band)
     # Off the slice a point need not lie near the curve, so it is drawn faintly.
-    faint = len(context.schema.inputs) > 1
+    faint = len(context.schema.inputs) > 1 and asked is None
     if len(y):
         label = "context, projected" if faint else "context"
         size, alpha = (3, 0.45) if faint else (4.5, 1.0)

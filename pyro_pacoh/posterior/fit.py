@@ -46,6 +46,8 @@ class Fit:
             reads off the data.
         chosen_adaptation: how a new task is learned, if the fit found a better way than the
             objective's.
+        weighs_priors: whether a new task's context updates φ, unless a call says otherwise.
+        counted: the keys of the labels of those contexts that are training tasks.
         interrupted: whether Ctrl-C ended the run that returned this fit.
         is_cut: whether the run was cut short, which its steps do not tell from an early stop.
         sample_size: the median number of effective draws behind a task's evidence, if estimated.
@@ -64,6 +66,8 @@ class Fit:
     tasks: Tasks | None = None
     scaled_by: Literal["training tasks", "user", "other tasks"] = "training tasks"
     chosen_adaptation: TaskSolver | None = None
+    weighs_priors: bool = False
+    counted: pd.Index | None = None
     interrupted: bool = False
     is_cut: bool = False
     sample_size: float | None = None

@@ -1,8 +1,8 @@
 """The Gibbs posteriors of new tasks under each prior of each member, in batches of like size."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..model.base import Model
+from ..model.gaussian.common import landmarks
 from ..model.predictive import Adapted
 from ..model.solver import SolverLike, TaskSolver
 from ..runtime.isolation import isolated
@@ -20,8 +21,12 @@ from .fit import POINTS_AT_ONCE, Fit
 from .mixture import BatchMixture, Components
 from .prediction import Prediction
 from .support import Support
+from .updating import Priors, updated
 
 _POINTS_TO_KEEP, _BYTES_TO_KEEP = 50_000, 2**26
+
+# By a member's position, those of what the tasks have in common.
+_Landmarks = Callable[[int], Batch | None]
 
 
 class Group(NamedTuple):
@@ -55,17 +60,24 @@ class Gibbs:
         grouping: Sequence[np.ndarray],
         adaptation: TaskSolver,
         weighted: bool | None,
+        is_alone: bool,
         seed: int | None,
     ) -> "Gibbs":
-        """Adapt each of the fit's priors to each context, in batches at these positions."""
+        """Adapt each of the fit's priors to each context, in batches at these positions.
+
+        If the fit `is_alone`, a task may leave its batch, to have priors of its own.
+        """
         model, groups, room = fit.model, [], _BYTES_TO_KEEP
         adaptation.check(model)
         model.check_targets(contexts)
-        for positions in grouping:
+        batches = [Priors(positions, fit.phis) for positions in grouping]
+        if fit.weighs_priors if weighted is None else weighted:
+            batches = [p for each in grouping for p in updated(fit, contexts, each, is_alone, seed)]
+        for positions, phis, log_shares in batches:
             with isolated(seed):
                 batch = model.data.batch(contexts, positions)
                 power = torch.full_like(batch.sizes, fit.power)
-                adapted = adaptation.adapt(model, fit.phis, batch, power)
+                adapted = adaptation.adapt(model, phis, batch, power)
             if (failed := adapted.log_weights.isnan().any(-1).all(0)).any():
                 label = contexts[int(positions[failed.int().argmax()])].label
                 raise InputError(
@@ -76,9 +88,8 @@ class Gibbs:
             if room < 0 and len(contexts) > 1:  # many tasks must fit in memory
                 adapted = adapted.without_factors()
             shares = torch.zeros_like(adapted.log_weights[..., 0])
-            if model.weighs_priors if weighted is None else weighted:
-                evidence = fit.evidence(contexts[positions], seed=seed)
-                shares = torch.from_numpy(evidence.log_evidence).to(shares)
+            if log_shares is not None:
+                shares = torch.from_numpy(log_shares).to(shares)
             log_weights = adapted.log_weights + shares.log_softmax(0)[..., None]
             groups.append(Group(positions, adapted, log_weights.transpose(1, 2).flatten(0, 1)))
         return cls(fit, adaptation, groups)
@@ -153,7 +164,7 @@ class StackedGibbs:
         members = {}
         for (name, fit), way, own in zip(fits.items(), ways, takes, strict=True):
             known = contexts if own.all() else contexts.select_points(own[contexts.owners])
-            members[name] = Gibbs.of(fit, known, grouping, way, weighted, seed)
+            members[name] = Gibbs.of(fit, known, grouping, way, weighted, len(fits) == 1, seed)
         shares = weights[:, None] * takes
         return cls(members, shares / shares.sum(0), support, bounds, seed)
 
@@ -179,11 +190,12 @@ class StackedGibbs:
         whole = cut = list(self._queries(queries, can_pad))
         if can_pad:  # then no point depends on the others
             cut = [chunk for part in whole for chunk in part.chunks()]
-        batches: Sequence[BatchMixture] = _MadeOnDemand(self, cut)
+        landmarks = cache(partial(self._landmarks, whole))
+        batches: Sequence[BatchMixture] = _MadeOnDemand(self, cut, landmarks)
         if len(queries.x) <= _POINTS_TO_KEEP:
             with isolated(self.seed), torch.no_grad():
                 batches = list(batches)
-        joint = _MadeOnDemand(self, whole) if len(cut) > len(whole) else None
+        joint = _MadeOnDemand(self, whole, landmarks) if len(cut) > len(whole) else None
         bounds = None if self.bounds is None else self.bounds[:, queries.owners]
         return Prediction(batches, self.leading.fit.model.data, len(queries.x), joint, bounds)
 
@@ -204,17 +216,27 @@ class StackedGibbs:
                 ]
                 yield _Queries(groups, batches, queries.offsets[positions, None] + np.arange(size))
 
-    def mixture_at(self, queries: "_Queries") -> BatchMixture:
+    def _landmarks(self, queries: list["_Queries"], member: int) -> Batch | None:
+        fit = list(self.members.values())[member].fit
+        if not (program := fit.model.gaussian) or self.shares.shape[1] == 1:
+            return None
+        rows = [
+            group.adapted.context.joined(batch)
+            for each in queries
+            for (m, group), batch in zip(each.groups.items(), each.batches, strict=True)
+            if m == member
+        ]
+        return landmarks(program, {name: value[0] for name, value in fit.phis.items()}, rows)
+
+    def mixture_at(self, queries: "_Queries", landmarks: _Landmarks) -> BatchMixture:
         fits, members = [each.fit for each in self.members.values()], []
         for (m, group), batch in zip(queries.groups.items(), queries.batches, strict=True):
             positions, adapted, own = group
             log_weights = own.cpu().double().log_softmax(0)
             log_weights = log_weights + torch.from_numpy(self.shares[m, positions]).log()
             log_weights = log_weights.unflatten(0, (len(adapted.log_weights), -1))
-            data = fits[m].model.data
-            members.append(
-                Components(adapted.predict(batch), data, log_weights, self.support.whole)
-            )
+            given = fits[m].model.data, log_weights, self.support.whole, partial(landmarks, m)
+            members.append(Components(adapted.predict(batch), *given))
         bounds = None if self.bounds is None else torch.from_numpy(self.bounds[:, positions, None])
         mask, censored = batch.mask.cpu(), batch.extras.get("censored")
         rows = queries.places[mask.numpy()]
@@ -244,12 +266,13 @@ class _MadeOnDemand(Sequence[BatchMixture]):
 
     adapted: StackedGibbs
     queries: list[_Queries]
+    landmarks: _Landmarks
 
     def __len__(self) -> int:
         return len(self.queries)
 
     def __getitem__(self, index: int) -> BatchMixture:  # type: ignore[override]
-        return self.adapted.mixture_at(self.queries[index])
+        return self.adapted.mixture_at(self.queries[index], self.landmarks)
 
 
 def possible(model: Model, contexts: Tasks) -> np.ndarray:

@@ -5,8 +5,9 @@ It works on a padded batch of (B, Q) points, in the data's units and in double p
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,11 @@ from torch.distributions import Bernoulli, Categorical, Distribution
 from ..likelihoods.inflated import WithAtoms
 from ..likelihoods.tails import log_tail
 from ..model.data import DataSpec
+from ..model.gaussian.common import Common
 from ..model.predictive import Mixture
 from ..runtime import distributions
 from ..runtime.isolation import seeded
+from ..tasks import Batch
 from .quantiles import Quantiles
 from .support import Support
 
@@ -29,6 +32,7 @@ _DRAWS = 4000
 _ENTRIES_AT_ONCE = 2**17
 _NO_FORMULA = (NotImplementedError, RuntimeError)  # torch has none, or none that vmap can take
 _NEGLIGIBLE = 1e-6
+_NO_LIMITS = (-math.inf, math.inf)
 # Moments from the CDF take so many values on each side, out to so many standard deviations.
 _NODES, _REACH = 24, 300.0
 _NARROW = 3.0  # a standard deviation for which `_NODES` whole numbers hold all the probability
@@ -42,12 +46,14 @@ class Components:
     Attributes:
         log_weights: (K, L, B), which sum to the member's weight.
         whole: see `Support`.
+        landmarks: gives those of what the tasks of all batches have in `Common`, if anything.
     """
 
     mixture: Mixture
     data: DataSpec
     log_weights: Tensor
     whole: bool = False
+    landmarks: Callable[[], Batch | None] = lambda: None
 
     @cached_property
     def kind(self) -> str:
@@ -69,6 +75,14 @@ class Components:
         """The values at which a continuous distribution has a probability, and no density."""
         support = distributions.support(self._distributions[0])
         return support.atoms if isinstance(support, WithAtoms) else ()
+
+    @property
+    def limits(self) -> Tensor:
+        """The ends of the support, (2, *y_shape), where they are the same for all rows."""
+        support = distributions.support(self._distributions[0])
+        ends = [getattr(support, name, None) for name in ("lower_bound", "upper_bound")]
+        ends = [e if isinstance(e, Real) else i for e, i in zip(ends, _NO_LIMITS, strict=True)]
+        return torch.stack([self.in_data_units(torch.tensor(end)) for end in ends])
 
     @cached_property
     def _distributions(self) -> list[Distribution]:
@@ -143,10 +157,19 @@ class Components:
         chosen = torch.searchsorted(scale, places.contiguous(), right=True).T
         return chosen.clamp(priors * size, priors * size + size - 1)
 
-    def draw(self, components: Tensor) -> Tensor:
+    def draw(self, components: Tensor, noise: bool = True) -> Tensor:
         """A joint draw, (S, B, Q, ...), from each of the (S, B) components."""
-        drawn = self.in_data_units(self.mixture.draw(components.to(self.data.device)))
-        return drawn.round() if self.is_rounded else drawn
+        draw = self.mixture.draw if noise else self.mixture.draw_means
+        drawn = self.in_data_units(draw(components.to(self.data.device)))
+        return drawn.round() if self.is_rounded and noise else drawn
+
+    def sharing(self, seed: int, needed: Tensor) -> "Components":
+        """With the noise of the `needed` draws, which is the same in all batches of one seed."""
+        if (landmarks := self.landmarks()) is None:
+            return self
+        noise = np.random.default_rng([seed, 1]).normal(size=(len(needed), landmarks.x.shape[1]))
+        common = Common(landmarks, torch.from_numpy(noise)[needed].to(**self.data.like))
+        return replace(self, mixture=self.mixture.sharing(common))
 
     def total(self, values: Tensor) -> Tensor:
         """The weighted sum of one value a component."""
@@ -208,6 +231,15 @@ class BatchMixture:
         """The values at which a continuous member has a probability, and no density."""
         members = (each for each in self.members if not each.is_rounded)
         return tuple(sorted({atom for each in members for atom in each.atoms}))
+
+    @property
+    def limits(self) -> Tensor:
+        """The least and the greatest that a target can be, (B, Q, *y_shape, 2)."""
+        lower, upper = torch.stack([member.limits for member in self.members], -1)
+        ends = lower.amin(-1), upper.amax(-1)
+        shape = (*self.mask.shape, *self.members[0].data.schema.y_shape)
+        found = torch.stack([end.expand(shape) for end in ends])
+        return (found if self.bounds is None else found.clamp(*self.bounds)).movedim(0, -1)
 
     @cached_property
     def mean(self) -> Tensor:
@@ -274,9 +306,9 @@ class BatchMixture:
         found = origin + unit * torch.from_numpy(self._search(levels))
         return found if self.bounds is None else found.clamp(*self.bounds[..., None])
 
-    def sample(self, count: int, shared_seed: int) -> Tensor:
+    def sample(self, count: int, shared_seed: int, noise: bool = True) -> Tensor:
         """Joint draws, (count, B, Q, ...). See `choose_priors` for the seed."""
-        drawn = self._free_draws(self.choose_priors(count, shared_seed))[0]
+        drawn = self._free_draws(count, shared_seed, noise=noise)[0]
         return drawn if self.bounds is None else drawn.clamp(*self.bounds)
 
     def choose_priors(self, count: int, shared_seed: int) -> Tensor:
@@ -329,16 +361,17 @@ class BatchMixture:
         except _NO_FORMULA:
             return torch.stack([(self._pairs <= y).to(y).mean((0, 1)) for y in ys.unbind(-1)], -1)
 
-    def _free_draws(self, priors: Tensor, repeats: int = 1) -> Tensor:
+    def _free_draws(self, count: int, seed: int, repeats: int = 1, noise: bool = True) -> Tensor:
         """(repeats, S, B, Q, ...), whose repeats share their component."""
-        result, start = None, 0
+        priors, result, start = self.choose_priors(count, seed), None, 0
         for member in self.members:
             own = priors - start
             is_own = (own >= 0) & (own < len(member.log_weights))
             start += len(member.log_weights)
             if (needed := is_own.any(1)).any():
                 chosen = member.choose(own.where(is_own, 0)[needed])
-                drawn = torch.stack([member.draw(chosen) for _ in range(repeats)])
+                member = member.sharing(seed, needed) if repeats == 1 else member
+                drawn = torch.stack([member.draw(chosen, noise) for _ in range(repeats)])
                 if result is None:
                     result = drawn.new_empty(repeats, len(priors), *drawn.shape[2:])
                 result[:, is_own] = drawn[:, is_own[needed]]
@@ -349,7 +382,7 @@ class BatchMixture:
     def _pairs(self) -> Tensor:
         """Pairs of draws. A pair shares its component, which tells the noise."""
         with seeded(0):
-            return self._free_draws(self.choose_priors(_DRAWS // 2, 0), 2)
+            return self._free_draws(_DRAWS // 2, 0, 2)
 
     @cached_property
     def _moved(self) -> tuple[Tensor, Tensor, Tensor] | None:

@@ -19,6 +19,7 @@ from ..runtime.tracing import Sites
 from ..settings import check_level
 from ..tasks import Episodes, Schema, Tasks
 from ..tasks.episodes import as_task, as_tasks, episodes_of, paired, paired_in
+from ..tasks.levels import keys
 from ..tasks.names import Names, listing
 from .bulk import predict_table
 from .calibration import Calibration
@@ -211,8 +212,12 @@ class Posterior:
         seed: int | None = 0,
         executor: Executor | None = None,
         progress: bool = False,
+        cold_start: bool = False,
     ) -> pd.DataFrame:
-        """Predict for a long table of new tasks, in any order of rows.
+        """Predict for a long table of tasks, in any order of rows.
+
+        A training task that is given no context is predicted from its own training rows, which a
+        loaded prior lacks. Any other task without context is predicted by the prior alone.
 
         Args:
             frame: rows with a target are context for their task, and the others are predicted.
@@ -221,18 +226,69 @@ class Posterior:
             level: the probability of the interval.
             task: the column or columns of labels, if not those of the training table.
             method, seed: as in `adapt`.
+            cold_start: take every task as new, whatever its label.
 
         Returns:
             `Prediction.to_frame` on the predicted rows' own index: mean, stddev, lower and upper,
-            or class probabilities. A task without context is predicted by the prior alone.
+            or class probabilities.
         """
         check_level(level)
-        episodes, index = episodes_of(self.schema, frame, context, task)
+        posterior, episodes, index = self._asked(frame, context, task, cold_start)
         if not len(index):
             nothing = self.adapt_many(episodes.context).predict(episodes.query)
             return nothing.to_frame(level).set_axis(index)
-        table = predict_table(self, episodes, level, method, seed, executor, progress)
+        table = predict_table(posterior, episodes, level, method, seed, executor, progress)
         return table.set_axis(index)
+
+    def draws(
+        self,
+        frame: Any,
+        context: Any = None,
+        *,
+        count: int = 1000,
+        seed: int | None = 0,
+        task: Names = None,
+        method: SolverLike = None,
+        cold_start: bool = False,
+    ) -> pd.DataFrame:
+        """Joint draws of the rows that `predict` would predict: on their index, a column each.
+
+        A column is one possible outcome of all rows together, in which what tasks share is drawn
+        once. So sums over rows have the right spread. Several targets give columns (target, draw).
+
+        >>> import pyro_pacoh as pacoh
+        >>> tasks = pacoh.datasets.Sinusoid().tasks()
+        >>> posterior = pacoh.fit(pacoh.Linear(), tasks, steps=50, seed=0, progress=False)
+        >>> rows = pd.DataFrame({"task": ["a", "a", "b"], "x": [0.0, 1.0, 0.0]})
+        >>> posterior.draws(rows, count=500).groupby(rows["task"]).sum().shape
+        (2, 500)
+        """
+        posterior, (known, asked), index = self._asked(frame, context, task, cold_start)
+        prediction = posterior.adapt_many(known, method=method, seed=seed).predict(asked)
+        table = prediction.draws_to_frame(count, seed)
+        return table.iloc[np.argsort(asked.rows, kind="stable")].set_axis(index)
+
+    def _asked(
+        self, frame: Any, context: Any, task: Names, cold_start: bool
+    ) -> tuple[Self, Episodes, pd.Index]:
+        history = None if cold_start else self.tasks
+        episodes, index, is_recalled = episodes_of(self.schema, frame, context, task, history)
+        may_be_known = context is None and not cold_start and self.schema.task_columns
+        is_alone = episodes.context.sizes == 0
+        if self.tasks is None and may_be_known and is_alone.any() and "_told" not in vars(self):
+            vars(self)["_told"] = True
+            warn(
+                "A saved prior holds no training rows, so tasks without context are predicted as "
+                f"new ones: {listing(episodes.query.labels[is_alone], 3)}. For a known task, pass "
+                "its earlier rows as context=. If they are new, pass cold_start=True."
+            )
+        return self.knowing(episodes.query.labels[is_recalled]), episodes, index
+
+    def knowing(self, labels: np.ndarray) -> Self:
+        """For contexts that are the training tasks of these labels, which must not count twice."""
+        if not len(labels) or not any(fit.weighs_priors for fit in self.fits.values()):
+            return self
+        return self.with_fits(counted=keys(labels))
 
     def adapt(
         self,

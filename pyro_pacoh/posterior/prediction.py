@@ -162,10 +162,17 @@ class Prediction:
     def _intervals(self) -> Intervals:
         return Intervals(self._quantile, self._cdf, self._scale, self.kind == "counts")
 
-    def sample(self, count: int = 1, seed: int | None = None) -> np.ndarray:
-        """Joint draws of shape (count, points).
+    @property
+    def limits(self) -> np.ndarray:
+        """The least and the greatest that each target can be, along a first axis."""
+        shape = (*self._data.schema.y_shape, 2)
+        return np.moveaxis(self._gather(lambda batch: batch.limits, shape), -1, 0)
 
-        Each has one prior for all tasks, and one function for all of a task's rows.
+    def sample(self, count: int = 1, seed: int | None = None, *, noise: bool = True) -> np.ndarray:
+        """Joint draws of shape (count, points); without `noise`, of the targets' expectations.
+
+        Each has one function for all of a task's rows, and for all tasks one prior and one value
+        of whatever else they share, such as the effect of a new date or of a new pooled level.
         """
         check_count("count", count)
         if count * len(self) > _MOST_DRAWN:
@@ -174,10 +181,21 @@ class Prediction:
                 f"{_MOST_DRAWN:,} values. Draw fewer at a time, or use quantile."
             )
         seed, shape = chosen_seed(seed), (count, *self._data.schema.y_shape)
-        drawn = self._gather(
-            lambda batch: batch.sample(count, seed).movedim(0, 2), shape, seed, self._whole_tasks
-        )
-        return np.moveaxis(drawn, 1, 0)
+
+        def draw(batch: BatchMixture) -> Tensor:
+            return batch.sample(count, seed, noise).movedim(0, 2)
+
+        return np.moveaxis(self._gather(draw, shape, seed, self._whole_tasks), 1, 0)
+
+    def draws_to_frame(self, count: int, seed: int | None) -> pd.DataFrame:
+        """`sample` with a row for each point, and with classes as their labels."""
+        drawn, schema = np.moveaxis(self.sample(count, seed), 0, -1), self._data.schema
+        if self.kind == "classes" and not schema.y_shape:
+            drawn = pd.Index(self.classes).to_numpy()[drawn.astype(int)]
+        columns = pd.RangeIndex(count, name="draw")
+        if schema.y_shape:
+            columns = pd.MultiIndex.from_product([pd.Index(schema.y_columns), columns])
+        return pd.DataFrame(drawn.reshape(len(self), len(columns)), columns=columns)
 
     @property
     @_kept

@@ -37,7 +37,7 @@ from .upgrade import upgrade
 
 _SETTINGS = (
     *("objective", "temperatures", "schedule", "batch_size", "seed", "chosen_adaptation"),
-    *("scaled_by", "is_cut", "sample_size", "fresh_schedule"),
+    *("weighs_priors", "scaled_by", "is_cut", "sample_size", "fresh_schedule"),
 )
 _STATE = ("parameters", "momentum", "power")
 _DTYPES = {"float32": torch.float32, "float64": torch.float64}

@@ -74,7 +74,7 @@ def by_member(summaries: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
     return table
 
 
-def units_note(model: Model, advice: str = "") -> str | None:
+def units_note(model: Model, advice: str = "", subject: str = "These") -> str | None:
     """Say so if the model's parameters are not in the data's units."""
     scaling = model.data.scaling
     parts = {
@@ -85,7 +85,8 @@ def units_note(model: Model, advice: str = "") -> str | None:
     changed = [name for name, (shift, scale) in parts.items() if shift.any() or (scale != 1).any()]
     if not changed:
         return None
-    return f"These are in the model's units, with standardised {' and '.join(changed)}.{advice}"
+    units = f"the model's units, with standardised {' and '.join(changed)}"
+    return f"{subject} are in {units}.{advice}"
 
 
 def element_name(site: str, index: tuple[int, ...]) -> str:

@@ -11,18 +11,22 @@ import torch
 
 from ..errors import InputError
 from ..inference.approximation import as_guide
+from ..model.meta_model import MetaModel
 from ..model.solver import SolverLike
 from ..runtime.isolation import isolated
 from ..runtime.tracing import PyroModel, Sites
 from ..settings import check_count
 from ..tasks import Schema, Tasks
 from ..tasks.episodes import extended, with_queries
+from . import lines
 from .calibration import Calibration
 from .gibbs import Gibbs, StackedGibbs
 from .guards import warn_of_queries
 from .prediction import Prediction
-from .summary import by_member, summarise, units_note
+from .summary import summarise, units_note
 from .training import Training
+
+_DRAWS_IN_A_SUMMARY = 4000
 
 
 class Adapter(Protocol):
@@ -95,7 +99,7 @@ class TaskPosteriors(Sequence["TaskPosterior"]):
         if (calibration := self.posterior.calibration) is None:
             return prediction
         leading = self.adapted.leading
-        is_usual = self.weighted in (None, leading.fit.model.weighs_priors)
+        is_usual = self.weighted in (None, leading.fit.weighs_priors)
         adaptation = repr(leading.adaptation) + f" with weighted={self.weighted}" * (not is_usual)
         calibration = calibration.used_for(self.contexts, queries, adaptation)
         return replace(prediction, _calibration=calibration)
@@ -141,13 +145,25 @@ class TaskPosterior:
         }
 
     def summary(self, level: float = 0.9) -> pd.DataFrame:
-        """The mean, standard deviation and central interval of each of the task's parameters."""
-        return by_member(
-            {
-                prefix: summarise(_sites(gibbs, 4000, 0), level, units_note(gibbs.fit.model))
-                for prefix, gibbs in self._members.items()
-            }
-        )
+        """The mean, standard deviation and central interval of what was learned of the task.
+
+        A `MetaModel` lists its own sites. Any other model gives the task's `level` and its slope
+        along each input, and then those sites that mean something one by one, such as `w`.
+        """
+        models = {prefix: gibbs.fit.model for prefix, gibbs in self._members.items()}
+        drawn, notes = {}, []
+        if not all(isinstance(model.family, MetaModel) for model in models.values()):
+            drawn = lines.level_and_slopes(self.adapted, self.context, _DRAWS_IN_A_SUMMARY)
+        if has_line := bool(drawn):
+            notes.append(lines.NOTE)
+        for prefix, model in models.items():
+            if not (has_line and model.is_opaque):
+                sites = _sites(self._members[prefix], _DRAWS_IN_A_SUMMARY, 0)
+                drawn |= {
+                    prefix + n: v for n, v in sites.items() if n != "remainder" or not has_line
+                }
+                notes.append(units_note(model, subject="The other rows" if has_line else "These"))
+        return summarise(drawn, level, "\n".join(dict.fromkeys(filter(None, notes))))
 
     @property
     def _members(self) -> dict[str, Gibbs]:

@@ -124,6 +124,7 @@ def _type_records(manifest: Manifest, arrays: Arrays) -> None:
 def _fill_settings(manifest: Manifest, arrays: Arrays) -> None:
     manifest.setdefault("model_settings", {})
     manifest.setdefault("chosen_adaptation", None)
+    manifest["weighs_priors"] = manifest["model_name"].startswith("VanillaGP")
 
 
 def _fill_schema(manifest: Manifest, arrays: Arrays) -> None:

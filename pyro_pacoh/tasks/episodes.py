@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,7 @@ from .columns import is_anonymous
 from .conforming import recoded
 from .encoding import encode_table, require_descriptions
 from .joining import aligned, with_points
-from .levels import UNKNOWN
+from .levels import UNKNOWN, keys
 from .missing import is_missing
 from .names import Names, as_list, column, fold, has, holds, key, listing, match_all, matches, show
 from .observations import Observations, concatenate, shifted
@@ -75,10 +75,18 @@ def extended(context: Tasks, x: Any, y: Any) -> Tasks:
     return Tasks.of(replace(both, labels=labels, rows=np.arange(len(both.rows)), source_index=None))
 
 
+class Asked(NamedTuple):
+    """Episodes, the queries' index in the order of their rows, and which contexts were recalled."""
+
+    episodes: Episodes
+    rows: pd.Index
+    is_recalled: np.ndarray
+
+
 def episodes_of(
-    schema: Schema, queries: Any, context: Any, task: Names
-) -> tuple[Episodes, pd.Index]:
-    """What `Posterior.predict` is asked, and the queries' index in the order of their rows."""
+    schema: Schema, queries: Any, context: Any, task: Names, history: Tasks | None = None
+) -> Asked:
+    """What `Posterior.predict` is asked. A task without context has its rows in `history`."""
     if isinstance(queries, Task | Tasks):
         if context is None:
             raise InputError(
@@ -98,7 +106,33 @@ def episodes_of(
             context = as_long_table(context, schema.x_columns)
             require_descriptions(schema, frame, *[context] * bool(len(context)))
             known = _of_table(schema, context, task, query=False)
-    return Episodes(*map(Tasks.of, aligned(known, asked, strict=True))), index
+    is_recalled = np.zeros(len(asked), bool)
+    if history is not None and history.labelled and known.labelled and asked.labelled:
+        known, is_recalled = _recalled(known, asked, history)
+    return Asked(Episodes(*map(Tasks.of, aligned(known, asked, strict=True))), index, is_recalled)
+
+
+def _recalled(
+    contexts: Observations, queries: Observations, history: Tasks
+) -> tuple[Observations, np.ndarray]:
+    """The contexts with the history of the tasks that have none, and a mask of those queries."""
+    given, asked = keys(contexts.labels), keys(queries.labels)
+    is_recalled = ~asked.isin(given[contexts.sizes > 0])
+    if not is_recalled.any() or (earlier := keys(history.labels)).has_duplicates:
+        return contexts, np.zeros(len(asked), bool)
+    positions = earlier.get_indexer(asked)
+    if not (is_recalled := is_recalled & (positions >= 0)).any():
+        return contexts, is_recalled
+    found = history[positions[is_recalled]].observations()
+    own, theirs = found.covariates, queries.covariates[is_recalled]
+    if (differs := (np.abs(own - theirs) > 1e-9 * np.abs(own)).any(1)).any():
+        warn(
+            f"{listing(found.labels[differs], 5)} had other covariates in the training table, so "
+            "they are predicted as new tasks. If they are not new, pass their rows as context=."
+        )
+        found, is_recalled[is_recalled] = found.select(np.flatnonzero(~differs)), ~differs
+    others = contexts.select(np.flatnonzero(~given.isin(asked[is_recalled])))
+    return concatenate([others, found]), is_recalled
 
 
 def has_target(schema: Schema, frame: pd.DataFrame) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, ClassVar, Self
 
 import pyro
@@ -16,6 +17,7 @@ from ...model.gaussian.functions import Addition
 from ...parts import Sizes, Tree
 from ...runtime.tracing import Sites
 from ...tasks import Batch, Schema
+from ...tasks.levels import UNNAMED
 from .survey import Levels, Typical, approximate_evidence, is_known, saved_levels
 
 
@@ -111,6 +113,17 @@ class Pooling:
                 nugget = _outer(~known & ~members.any(-1), scale.square())
             added.append(Addition(mean, features, nugget))
         return added
+
+    def common_covariance(self, phi: Sites, a: Batch, b: Batch) -> Tensor | None:
+        """That of the rows which name the same level, if it is one that the fit has not seen."""
+        terms = []
+        for i in range(len(self.schema.pooled) if "levels" in a.extras else 0):
+            own, theirs = (each.extras["levels"][..., i] for each in (a, b))
+            seen = self.surveyed[i].seen if i in self.surveyed else None
+            is_new = (own >= 0) & (own != UNNAMED) & ~is_known(own, seen)
+            are_equal = is_new[..., None] & (own[..., None] == theirs[..., None, :])
+            terms.append(are_equal * phi[self._site(i, "scale")].square())
+        return reduce(torch.add, terms) if terms else None
 
     def _site(self, position: int, what: str) -> str:
         return f"pooled.{self.schema.pooled[position].name}.{what}"

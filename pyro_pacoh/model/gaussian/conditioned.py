@@ -19,10 +19,11 @@ from ...likelihoods.quadrature import normal_grid
 from ...likelihoods.warps import Warped
 from ...parts import Tree
 from ...runtime import distributions
-from ...runtime.batching import over_rows
+from ...runtime.batching import Randomness, over_rows
 from ...runtime.tracing import Sites
 from ...tasks import Batch
 from ..predictive import Adapted, Mixture, Statistic
+from .common import Common
 from .processes import MOST_POINTS_UNFILTERED, Update, jittered_root
 from .program import MOST_POINTS, GaussianProgram, TaskPrior
 from .shared_noise import SharedNoise, joint_log_prob
@@ -196,9 +197,9 @@ class Conditioned(Adapted):
         noise = None if self.noise is None else self.noise[index, :, level]
         return Observed(self.observed[index], self.precision[index], noise)
 
-    def draw_scales(self, index: int, count: int) -> Tensor:
-        """Draws of each task's s under one prior, (count, B, *groups)."""
-        s = self.scale[index].expand(count, *self.scale.shape[1:])
+    def draw_scales(self, index: int | Tensor, count: int) -> Tensor:
+        """Draws of each task's s under one prior, (count, B, *groups), or under several."""
+        s = self.scale[index].expand(count, *self.scale[index].shape)
         if self.df is None:
             return s
         half = self.df[index] / 2
@@ -274,12 +275,25 @@ def _moments(
     return tree_map(lambda *pieces: torch.cat(pieces, 1 + (noise is not None)), *parts)
 
 
+def _earlier_equals(values: Tensor) -> Tensor:
+    """For each entry of a matrix, how many above it in its column are equal to it."""
+    ascending, order = values.T.contiguous().sort(stable=True)
+    counts = torch.arange(len(values)).to(order) - torch.searchsorted(ascending, ascending)
+    return torch.empty_like(order).scatter_(1, order, counts).T
+
+
 def _over_priors(
-    program: GaussianProgram, function: Callable[..., Any], entries: int, phis: Sites, *more: Any
+    program: GaussianProgram,
+    function: Callable[..., Any],
+    entries: int,
+    phis: Sites,
+    *more: Any,
+    randomness: Randomness = "same",
 ) -> Any:
     """`over_rows`; with many matrix `entries`, by a loop that never holds a result twice."""
     if entries <= _ENTRIES_AT_ONCE and not program.model.data.schema.image_shape:
-        return over_rows(function, phis, *more, vectorize=program.model.hypotheses.can_vectorize)
+        vectorize = program.model.hypotheses.can_vectorize
+        return over_rows(function, phis, *more, vectorize=vectorize, randomness=randomness)
     count, results = len(next(iter(phis.values()))), None
     for row in range(count):
         found = function(*tree_map(itemgetter(row), (phis, *more)))
@@ -307,6 +321,7 @@ class _Predictive(Mixture):
 
     adapted: Conditioned
     query: Batch
+    common: Common | None = None
 
     def apply(self, statistic: Statistic, y: Tensor | None = None) -> Tensor:
         return statistic(self._distribution, y)
@@ -348,23 +363,46 @@ class _Predictive(Mixture):
         noise = distributions.variance(likelihood.unwarped(values, mean))
         return distributions.variance(self._distribution) * noise / (noise + variance)
 
-    def draw(self, components: Tensor) -> Tensor:
-        adapted, query, program = self.adapted, self.query, self.adapted.program
-        program.check_size(query.mask.shape[1], "A joint draw")
-        pair = lru_cache(1)(lambda i: program.pair(adapted.prior(i), adapted.context, query, True))
+    def sharing(self, common: Common) -> "_Predictive":
+        return replace(self, common=common)
 
-        def several(index: int, level: int, count: int) -> Tensor:
-            (here, there), (y, precision, noise) = pair(index), adapted.observations(index, level)
-            functions, values, variance = (
-                there.functions,
-                there.values,
-                _noise_variance(here, noise),
-            )
-            spread = adapted.draw_scales(index, count).sqrt()
-            f = here.functions.draw(y, precision / variance, functions, spread)
+    def draw(self, components: Tensor) -> Tensor:
+        return self._given_a_function(components).sample().to(self.query.y.dtype)
+
+    def draw_means(self, components: Tensor) -> Tensor:
+        return distributions.mean(self._given_a_function(components)).to(self.query.y.dtype)
+
+    def _given_a_function(self, components: Tensor) -> Distribution:
+        """The likelihood at a draw of f from each of the (S, B) components, all in one run."""
+        adapted, query, program = self.adapted, self.query, self.adapted.program
+        context, common = adapted.context, self.common
+        rows = context.joined(query)
+        program.check_size(query.mask.shape[1], "A joint draw")
+        used, slots = components.unique(return_inverse=True)
+        index, level = used // adapted.log_weights.shape[-1], used % adapted.log_weights.shape[-1]
+        at = slots, _earlier_equals(slots), torch.arange(slots.shape[1], device=slots.device)
+        count = int(at[1].max()) + 1
+        own = {"y": adapted.observed[index], "precision": adapted.precision[index]}
+        own["spread"] = adapted.draw_scales(index, count).sqrt().transpose(0, 1)
+        if adapted.noise is not None:
+            own["noise"] = adapted.noise[index, :, level]
+        if common:
+            own["draws"] = slots.new_zeros(len(used), count, slots.shape[1])
+            own["draws"][at] = torch.arange(len(slots), device=slots.device)[:, None]
+
+        def one(phi: Sites, own: Sites) -> tuple[Tensor, Tree]:
+            here, there = program.pair(phi, context, query, True)
+            functions, values, spread = there.functions, there.values, own["spread"]
+            variance = _noise_variance(here, own.get("noise"))
+            observed = own["y"], own["precision"] / variance
+            if common:
+                chosen = common._replace(noise=common.noise[own["draws"]])
+                f = chosen.draw(program, phi, rows, here.functions, observed, spread)
+            else:
+                f = here.functions.draw(*observed, functions, spread)
             spread = functions.layout.at_rows(spread)
             if program.structure.shares_noise:
-                known = adapted.context, y, here.functions.without_nugget(precision)
+                known = context, own["y"], here.functions.without_nugget(own["precision"])
                 shared = SharedNoise.of(functions, query, *known)
                 errors = jittered_root(shared.covariance) @ torch.randn_like(f)[..., None]
                 f = shared.mean_given(f) + spread * errors[..., 0]
@@ -372,10 +410,13 @@ class _Predictive(Mixture):
                 f = f + spread * functions.nugget.sqrt() * torch.randn_like(f)
             if program.structure.is_conjugate:
                 values = values | {"noise": values["noise"] * spread * variance**0.5}
-            values = {name: value.expand_as(f) for name, value in values.items()}
-            return self._likelihood.distribution(values, f).sample().to(query.y.dtype)
+            return f, {name: value.expand_as(f) for name, value in values.items()}
 
-        return adapted.by_component(components, several)
+        phis = {name: value[index] for name, value in adapted.phis.items()}
+        entries = _entries(program, rows, phis) + len(used) * count * query.y.numel()
+        found = _over_priors(program, one, entries, phis, own, randomness="different")
+        f, values = tree_map(itemgetter(at), found)
+        return self._likelihood.distribution(values, f)
 
     @property
     def _likelihood(self) -> Any:
