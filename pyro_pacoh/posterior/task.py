@@ -151,7 +151,8 @@ class TaskPosterior:
         along each input, and then those sites that mean something one by one, such as `w`.
         """
         models = {prefix: gibbs.fit.model for prefix, gibbs in self._members.items()}
-        drawn, notes = {}, []
+        drawn: dict[str, np.ndarray] = {}
+        notes: list[str | None] = []
         if not all(isinstance(model.family, MetaModel) for model in models.values()):
             drawn = lines.level_and_slopes(self.adapted, self.context, _DRAWS_IN_A_SUMMARY)
         if has_line := bool(drawn):

@@ -1,5 +1,6 @@
 import matplotlib
 import numpy as np
+import pandas as pd
 import pytest
 from matplotlib import pyplot
 from matplotlib.axes import Axes
@@ -28,6 +29,27 @@ def test_a_prediction_shows_its_mean_band_and_context_in_the_users_terms(named, 
     assert (band.min(), band.max()) == pytest.approx((lower.min(), upper.max()))
     assert np.allclose(line(given, "context")[1], table["level <mg/l>"][:3])
     assert dict(matplotlib.rcParams) == settings
+
+
+def test_a_prediction_shows_the_rows_asked_for_along_the_input_that_goes_on():
+    shop, week = np.divmod(np.arange(40), 8)
+    frame = pd.DataFrame({"shop": shop, "price": np.cos(week + shop), "week": week})
+    frame["sold"] = shop + week - frame["price"]
+    tasks = pacoh.Tasks.from_frame(frame[week < 5], task="shop", x=["price", "week"], y="sold")
+    posterior = pacoh.fit(pacoh.Linear(), tasks, "map", steps=5, seed=0, progress=False)
+    adapted, future = posterior.adapt(tasks[2]), frame[week >= 5].drop(columns="sold")
+    x, mean = line(plots.prediction(adapted, future[::-1]), "mean")
+    assert list(x) == [5, 6, 7]
+    assert np.allclose(mean, adapted.predict(future[future["shop"] == 2]).mean)
+
+
+@pytest.mark.parametrize("likelihood", [pacoh.likelihoods.Bernoulli(), pacoh.likelihoods.Poisson()])
+def test_the_band_of_an_effect_stays_in_the_targets_range(likelihood):
+    x = np.linspace(-1, 1, 6)
+    tasks = pacoh.Tasks.from_arrays([(x, 1 * (x > edge)) for edge in (0.5, 0.9)])
+    posterior = pacoh.fit(pacoh.Linear(likelihood), tasks, "svgd", steps=20, seed=0, progress=False)
+    band = plots.effects(posterior, level=0.9999).collections[0].get_paths()[0].vertices[:, 1]
+    assert band.min() == 0
 
 
 def test_draws_before_and_after_the_fit_have_the_right_spread(by_svgd, tasks):
