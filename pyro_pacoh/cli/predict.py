@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> None:
         )
 
     task = task_columns(args, schema)
-    # Without context=, the library says that the prior does not know the training tasks.
+    # An empty context would ask for a cold start.
     rows = (queries, context) if args.context else (pd.concat([queries, context]).sort_index(),)
     options = {"task": task, "cold_start": args.cold_start}
     results = posterior.predict(*rows, level=args.level, **options)

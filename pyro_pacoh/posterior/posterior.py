@@ -226,7 +226,7 @@ class Posterior:
             level: the probability of the interval.
             task: the column or columns of labels, if not those of the training table.
             method, seed: as in `adapt`.
-            cold_start: take every task as new, whatever its label.
+            cold_start: take every task as new, whatever its label. So does an empty `context`.
 
         Returns:
             `Prediction.to_frame` on the predicted rows' own index: mean, stddev, lower and upper,
@@ -271,11 +271,12 @@ class Posterior:
     def _asked(
         self, frame: Any, context: Any, task: Names, cold_start: bool
     ) -> tuple[Self, Episodes, pd.Index]:
+        cold_start = cold_start or (isinstance(context, pd.DataFrame) and context.empty)
         history = None if cold_start else self.tasks
         episodes, index, is_recalled = episodes_of(self.schema, frame, context, task, history)
-        may_be_known = context is None and not cold_start and self.schema.task_columns
         is_alone = episodes.context.sizes == 0
-        if self.tasks is None and may_be_known and is_alone.any() and "_told" not in vars(self):
+        may_be_known = self.tasks is None and self.schema.task_columns and is_alone.any()
+        if may_be_known and not cold_start and "_told" not in vars(self):
             vars(self)["_told"] = True
             warn(
                 "A saved prior holds no training rows, so tasks without context are predicted as "

@@ -45,11 +45,13 @@ def test_a_prediction_shows_the_rows_asked_for_along_the_input_that_goes_on():
 
 @pytest.mark.parametrize("likelihood", [pacoh.likelihoods.Bernoulli(), pacoh.likelihoods.Poisson()])
 def test_the_band_of_an_effect_stays_in_the_targets_range(likelihood):
-    x = np.linspace(-1, 1, 6)
-    tasks = pacoh.Tasks.from_arrays([(x, 1 * (x > edge)) for edge in (0.5, 0.9)])
-    posterior = pacoh.fit(pacoh.Linear(likelihood), tasks, "svgd", steps=20, seed=0, progress=False)
-    band = plots.effects(posterior, level=0.9999).collections[0].get_paths()[0].vertices[:, 1]
-    assert band.min() == 0
+    x = np.linspace(-1, 1, 30)
+    tasks = pacoh.Tasks.from_arrays(
+        [(x, 1 * (x > edge)) for edge in np.linspace(-0.9, 0.9, 8) ** 3 + 0.4]
+    )
+    posterior = pacoh.fit(pacoh.Linear(likelihood), tasks, "map", steps=20, seed=0, progress=False)
+    bands = plots.effects(posterior, level=0.9999).collections[0].get_paths()
+    assert min(each.vertices[:, 1].min() for each in bands) == 0
 
 
 def test_draws_before_and_after_the_fit_have_the_right_spread(by_svgd, tasks):

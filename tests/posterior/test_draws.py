@@ -68,7 +68,9 @@ def test_a_loaded_prior_says_once_that_it_needs_the_context(line, tmp_path):
     loaded = pacoh.load(tmp_path / "prior")
     with warnings.catch_warnings(action="error", category=pacoh.PacohWarning):
         cold = loaded.predict(FUTURE, cold_start=True)
-        pd.testing.assert_frame_equal(loaded.predict(FUTURE, shops()), line.predict(FUTURE))
+        pd.testing.assert_frame_equal(loaded.predict(FUTURE, shops()[:0]), cold)
+        known = FUTURE.drop("c")
+        pd.testing.assert_frame_equal(loaded.predict(known, shops()), line.predict(known))
         with pytest.warns(pacoh.PacohWarning, match="context="):
             pd.testing.assert_frame_equal(loaded.predict(FUTURE), cold)
         loaded.predict(FUTURE)

@@ -135,7 +135,7 @@ def test_a_members_parameters_stand_under_its_name(members, tasks):
         assert any(site.startswith(f"{name}.") for site in mixed.adapt(*CONTEXT).sample(5))
     data = mixed.to_arviz(draws=300)
     assert data.posterior["line.likelihood.noise"].shape == (1, 300)
-    assert data.posterior["log.likelihood.noise"].shape == (3,)  # particles are not repeated
+    assert data.posterior["log.likelihood.sigma"].shape == (3,)  # particles are not repeated
     assert data.posterior["log.chosen"].mean() == pytest.approx(0.7, abs=4 * (0.21 / 300) ** 0.5)
     terms = data.log_likelihood["log_evidence"].to_numpy()[0]
     np.testing.assert_allclose(

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 
 import pyro_pacoh as pacoh
 from pyro_pacoh.cli import main
+from pyro_pacoh.inference import method
 from tests.posterior.saved_priors import FOLDER
 
 QUICK = {"steps": 3, "seed": 0, "progress": False}
@@ -80,6 +81,18 @@ def test_a_file_does_not_grow_with_the_tasks_and_has_no_label(kind, tmp_path):
     loaded = pacoh.load(tmp_path / "prior")
     pd.testing.assert_frame_equal(loaded.predict(asked, known), posterior.predict(asked, known))
     assert loaded.with_tasks(posterior.tasks).tasks is not None
+
+
+def test_a_level_that_one_task_has_does_not_give_its_covariates_away(tmp_path):
+    frame = patients(7).assign(ward=lambda f: f.index // 15, age=lambda f: 20 + (f.index // 5) ** 2)
+    tasks = pacoh.Tasks.from_frame(frame, **ROLES, covariates="age", pooled="ward")
+    posterior = pacoh.fit(pacoh.Linear(), tasks, "map", **QUICK)
+    posterior.save(tmp_path / "prior")
+    scaling = posterior.model.data.scaling
+    secret = ((frame["age"].iloc[-1] - scaling.covariate_shift) / scaling.covariate_scale).item()
+    with zipfile.ZipFile(tmp_path / "prior") as file:
+        arrays = [np.load(file.open(name)) for name in file.namelist() if name.endswith(".npy")]
+    assert not any(np.isclose(each, secret).any() for each in arrays)
 
 
 def test_neither_a_checkpoint_nor_a_mixture_depends_on_the_labels(tmp_path):
@@ -152,14 +165,14 @@ def test_ctrl_c_leaves_a_finished_prior_as_it_was(checkpoint, tmp_path, monkeypa
     settings = ["--model=linear", "--method=map", "--steps=40", "--seed=0"]
     assert main([*command, *settings]) == 0
     finished, whole = (tmp_path / "prior.pacoh").read_bytes(), pacoh.load("prior.pacoh")
-    ascent, steps = pacoh.MAP.ascent, iter(range(100))
+    ascent, steps = method.finite_ascent, iter(range(100))
 
     def interrupted(*args, **options):
         if next(steps) == 20:
             raise KeyboardInterrupt
         return ascent(*args, **options)
 
-    monkeypatch.setattr(pacoh.MAP, "ascent", interrupted)
+    monkeypatch.setattr(method, "finite_ascent", interrupted)
     assert main([*command, *settings]) == 130
     assert (tmp_path / "prior.pacoh").read_bytes() == finished
     with pytest.warns(pacoh.ReliabilityWarning, match="never finished"):

@@ -142,6 +142,8 @@ def survey(
     for place, i in enumerate(order):
         groups = members[i] if linear else sparse.csr_array(np.ones((len(x), 1)))
         rows = (groups.T @ (shares[:, None] * table)) / (groups.T @ shares + _TINY)[:, None]
+        if linear:  # these are saved, and those of a level with one task would be that task's
+            rows[(cells[i] > 0).sum(0) == 1] = shares @ table / shares.sum()
         fitted[i] = shaped(rows @ fixed) * linear
         counts = map(shaped, _counts(tasks, members[i], weights))
         inputs, described = torch.from_numpy(rows[:, 1:].copy()).tensor_split([x.shape[1]], 1)
