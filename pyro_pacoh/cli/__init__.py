@@ -25,6 +25,7 @@ COMMANDS = (
     "predict",
     "effects",
     "evaluate",
+    "backtest",
     "calibrate",
     "certify",
     "report",

@@ -13,44 +13,16 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, PacohError, ReliabilityWarning
-from .arguments import add_table, check_output, path, reader_options, with_flags
+from .arguments import add_table, check_output, path, with_flags
 from .models import OPTIONS, add_model, build_model
-
-_SETTINGS = ("method", "steps", "lam", "beta", "seed")
-_MEASURES = {
-    "exposure": "the time or size over which a count was made",
-    "trials": "the number of which the target counts the successes",
-    "weights": "multiplies a row's log likelihood",
-    "stderr": "the target's known standard error",
-    "censored": "left, none or right; a censored target holds the limit",
-}
-_COLUMNS = ("task", "x", "y", "covariates", "pooled", "since_start", *_MEASURES)
-_TABLE_OPTIONS = (*_COLUMNS, "ordered", "drop_missing", "keep_missing")
+from .training import SETTINGS, add_columns, add_settings, fit_settings, table_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_table(parser, "the training tasks")
-    several: dict[str, Any] = {"metavar": "COLUMN", "nargs": "+", "action": "extend"}
+    add_columns(parser)
     add = parser.add_argument
-    add(
-        "--task",
-        metavar="COLUMN",
-        required=True,
-        action="append",
-        help="the column that says whose row it is, or several",
-    )
-    add("--x", help="the inputs, if there are any", **several)
-    add("--y", required=True, help="the targets", **several)
-    add("--covariates", default=[], help="columns that describe a whole task", **several)
     add("--out", metavar="FILE", type=path, default="prior.pacoh", help="(default: prior.pacoh)")
-
-    add = parser.add_argument_group("what else the table holds").add_argument
-    add("--keep-missing", action="store_true", help="model the gaps, and drop no measured value")
-    add("--pooled", default=[], help="categories whose levels share a spread", **several)
-    add("--since-start", default=[], help="inputs to count from each task's earliest", **several)
-    add("--ordered", metavar="CLASS", nargs="+", help="the target's classes, from the lowest up")
-    for name, meaning in _MEASURES.items():
-        add(f"--{name}", metavar="COLUMN", help=meaning)
 
     add = parser.add_argument_group("more data").add_argument
     add("--join", metavar="TABLE", nargs="+", type=path, default=[], help="further tables")
@@ -58,17 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--start-from", metavar="PRIOR", type=path, help="refit this prior, in fewer steps")
 
     add_model(parser)
-    add = parser.add_argument_group(
-        "the fit (each has a default that suits the model)"
-    ).add_argument
-    add("--method", type=str.lower, choices=("map", "laplace", "vi", "svgd", "nuts"))
-    add("--steps", type=int, help="the length of the schedule")
-    add("--lam", type=temperature, help="lambda: a number, inf, n or 'sqrt(n)'")
-    add("--beta", type=float, help="beta (default: each task's size)")
-    add("--seed", type=int, help="the same seed gives the same fit")
+    add = add_settings(parser).add_argument
     add("--checkpoint", action="store_true", help="save now and then, as Ctrl-C does")
     add("--resume", action="store_true", help="go on with the unfinished fit of --out")
-    add("--quiet", action="store_true", help="show no progress bar")
 
     group = parser.add_argument_group("to let predict flag a task that is unlike these")
     add = group.add_mutually_exclusive_group().add_argument
@@ -83,10 +47,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def temperature(text: str) -> float | str:
-    return text if text in ("n", "sqrt(n)") else float(text)
-
-
 def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
@@ -98,15 +58,15 @@ def run(args: argparse.Namespace) -> None:
     from .tables import read_tasks
 
     check_output(args.out, "prior", *filter(None, (args.table, args.reference, *args.join)))
-    settings = {name: getattr(args, name) for name in _SETTINGS if getattr(args, name) is not None}
-    given = [name for name in (*OPTIONS, *_SETTINGS) if getattr(args, name) is not None]
+    settings = fit_settings(args)
+    given = [name for name in (*OPTIONS, *SETTINGS) if getattr(args, name) is not None]
     if args.resume and (kept := given + ["start_from"] * bool(args.start_from)):
         raise InputError(f"A resumed fit keeps its settings. Leave out {_flag(kept[0])}.")
     if args.start_from and (kept := [name for name in given if name in (*OPTIONS, "method")]):
         raise InputError(f"A refit keeps its model and method. Leave out {_flag(kept[0])}.")
     if args.merge and not args.join:
         raise InputError("There is only one table. Give the others with --join.")
-    options = {name: getattr(args, name) for name in _TABLE_OPTIONS} | reader_options(args)
+    options = table_options(args)
     tasks = pacoh.Tasks.read(args.table, **options)
     for table in args.join:
         tasks = tasks.join(pacoh.Tasks.read(table, **options), merge=args.merge)

@@ -30,6 +30,7 @@ COMMANDS = {
     "predict p t.csv": "table",
     "effects p": "table",
     "evaluate p t.csv": "table",
+    "backtest t.csv --task id --y y": "table",
     "report p": "report",
     "demo": "picture",
 }
