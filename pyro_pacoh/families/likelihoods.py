@@ -1,3 +1,0 @@
-"""Until the last importers have moved."""
-
-from ..likelihoods import *  # noqa: F403

@@ -1,5 +1,0 @@
-"""Until the last importers have moved."""
-
-from ..parts import Tree
-
-__all__ = ["Tree"]
