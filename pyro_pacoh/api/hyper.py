@@ -319,7 +319,9 @@ class HyperPosterior(Posterior):
 
         `log_likelihood` holds each task's unweighted ln Z. Without the training tasks, the groups
         that need data are left out. `latents` says whether `posterior` holds the training tasks'
-        own latents along the dimension "task"; by default it does unless that would be slow.
+        own latents along the dimension "task"; by default it does unless that would be slow, and
+        then the predictive groups have fewer draws too. `posterior_predictive` follows those
+        latents, and `predictions` has draws for new tasks.
         """
         from ..diagnostics.arviz_data import to_arviz
 
@@ -346,12 +348,13 @@ class HyperPosterior(Posterior):
         return diagnose(exam, progress)
 
     def loo(
-        self, tasks: Tasks | None = None, *, draws: int = 2000, seed: int | None = 0
+        self, tasks: Tasks | None = None, *, draws: int | None = None, seed: int | None = 0
     ) -> "LeaveOneOut":
         """Leave one task out without refitting: elpd_i = ln( E Z_i^(1 − w_i) / E Z_i^(−w_i) ).
 
         Unlike `arviz.loo` it allows for the task's weight w_i, and corrects a guide's draws. A
         mixture mixes its members' estimates, and refits those that have too few draws in 3 folds.
+        By default there are 2,000 `draws`, falling to 400 between 500 and 2,500 tasks.
         """
         from ..diagnostics.loo import loo
 

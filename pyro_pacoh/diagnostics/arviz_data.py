@@ -1,10 +1,15 @@
 """A fit as ArviZ data."""
 
-from typing import TYPE_CHECKING, Any
+import math
+import sys
+from collections.abc import Mapping
+from functools import reduce
+from typing import Any
 
 import numpy as np
 import torch
 import xarray as xr
+from scipy.special import logsumexp
 from torch import Tensor
 
 from ..errors import InputError, ModelError, warn
@@ -15,6 +20,7 @@ from ..posterior.arviz.layout import (
     data_groups,
     draws_dataset,
     fit_attributes,
+    sampler_statistics,
     site_variables,
     target_draws,
     task_labels,
@@ -22,17 +28,17 @@ from ..posterior.arviz.layout import (
     with_attributes,
 )
 from ..posterior.arviz.mixture import Groups, mixed_groups, mixture_attributes
+from ..posterior.fit import Fit
 from ..posterior.posterior import Posterior
 from ..runtime.isolation import child_seed, chosen_seed, isolated
+from ..runtime.tracing import RunAt, Sites
 from ..settings import check_count
 from ..tasks import Tasks
-from .density import blocks, density, draw_hyper_prior, draws_by_chain, log_jacobians, task_weights
-from .latents import is_quick, task_latents
+from .density import density, draw_hyper_prior, draws_by_chain, log_jacobians, task_weights
+from .known_tasks import training_tasks
+from .latents import affordable_draws, new_task_targets, task_draws
 from .loo import FEWEST_DRAWS, has_evidence
 from .spread import spread_caveat
-
-if TYPE_CHECKING:
-    from ..posterior.fit import Fit
 
 _GRID_POINTS, _GRID_POINTS_A_SLICE, _MOST_SLICES = 11, 5, 4
 _DRAWS_AT_ONCE = 50
@@ -49,7 +55,7 @@ def to_arviz(posterior: Posterior, draws: int, seed: int | None, latents: bool |
     for i, (name, fit) in enumerate(posterior.fits.items()):
         count, own = -(-draws // len(fit.chains)), child_seed(seed, i)
         is_used = name in posterior.used
-        members[name], _ = _groups(fit, count, own, is_used and latents, is_member=True)
+        members[name], _ = _groups(fit, count, own, latents, is_member=True, is_used=is_used)
         if tasks is not None and is_used:
             with isolated(own):
                 phis = fit.constrain(draws_by_chain(fit, count, own)[0].flatten(0, 1))
@@ -57,20 +63,35 @@ def to_arviz(posterior: Posterior, draws: int, seed: int | None, latents: bool |
             terms[name] = log_evidence + posterior.log_jacobians(tasks, name)
     groups = mixed_groups(members, posterior.used, seed)
     if tasks is not None:
-        mixed = posterior.mixed_by_draw(terms, groups["posterior"].sizes["draw"])
+        mixed = _mixed_evidence(terms, posterior.used)
         variables = {"log_evidence": ((*DRAW, "task"), mixed[None])}
         groups["log_likelihood"] = draws_dataset(variables, {"task": task_labels(tasks.labels)})
     attributes = mixture_attributes(posterior.leading_fit, posterior.used)
     return with_attributes(groups, attributes | {"loo": "For a mixture use posterior.loo()."})
 
 
+def _mixed_evidence(terms: dict[str, np.ndarray], weights: Mapping[str, float]) -> np.ndarray:
+    """ln Σ weight · Z, (draws, tasks). Particles are averaged, since they may not be repeated."""
+    count, parts = max(map(len, terms.values())), []
+    for name, own in terms.items():
+        own = own if len(own) == count else logsumexp(own, 0, b=1 / len(own))
+        parts.append(own + math.log(weights[name]))
+    return reduce(np.logaddexp, parts)
+
+
 def _groups(
-    posterior: "Fit", draws: int, seed: int, latents: bool | None, is_member: bool = False
+    posterior: Fit,
+    draws: int,
+    seed: int,
+    latents: bool | None,
+    *,
+    is_member: bool = False,
+    is_used: bool = True,
 ) -> tuple[Groups, dict[str, Any]]:
     """One fit's groups and attributes. A member's lack what only describes its own density."""
-    tasks = posterior.tasks
+    tasks = posterior.tasks if is_used else None
     z, _ = draws_by_chain(posterior, draws, seed)
-    size = z.shape[-1] + (0 if tasks is None else tasks.y.numel())
+    size = z.shape[-1] + (0 if tasks is None else 4 * tasks.y.numel() if latents else len(tasks))
     if max(z.shape[:2].numel(), draws) * size > _MOST_NUMBERS:
         raise InputError(
             f"{draws:,} draws of {size:,} numbers each would not fit in memory. Ask for fewer, as "
@@ -81,32 +102,48 @@ def _groups(
         "posterior": _parameters(posterior, z, seed),
         "prior": _parameters(posterior, before, seed),
         "history": _history(posterior),
+        "log_prior": _log_prior(posterior, z),
     }
-    statistics = _sampler_statistics(posterior, z.shape[:2])
+    statistics = sampler_statistics(posterior.chains, draws)
     attributes = fit_attributes(posterior) | {"loo": _advice(posterior, z)}
     if not is_member and (caveat := spread_caveat(posterior)):
         attributes["spread"] = caveat
         warn(caveat)
     if tasks is not None:
         groups |= data_groups(tasks, task_weights(posterior, tasks))
-        if latents or (latents is None and is_quick(posterior, tasks, z.shape[:2].numel())):
-            groups["posterior"] = _with_latents(groups["posterior"], posterior, z, tasks, seed)
-        else:
-            attributes["latents"] = "The tasks' own latents are left out. Pass latents=True."
-        if can_predict(posterior):
-            groups["posterior_predictive"] = _predictive(posterior, z, tasks, seed)
         if has_evidence(posterior) and not is_member:
             terms, log_density, _ = density(posterior, z.flatten(0, 1), seed)
             terms = (terms + log_jacobians(posterior, tasks)).reshape(*z.shape[:2], -1)
             variables = {"log_evidence": ((*DRAW, "task"), terms)}
             groups["log_likelihood"] = draws_dataset(variables, {"task": task_labels(tasks.labels)})
             statistics["lp"] = (DRAW, log_density.reshape(z.shape[:2]))
+        affordable = sys.maxsize if latents else affordable_draws(posterior, tasks)
+        kept = z[:, : -(-affordable // len(z))]
+        is_whole = kept.shape == z.shape
+        if not is_whole:
+            attributes["latents"] = (
+                f"The tasks' own latents are left out, and the predictive groups have only the "
+                f"first {kept.shape[1]:,} draws of a chain. For all, pass latents=True."
+            )
+        if can_predict(posterior):
+            groups["predictions"] = _new_tasks(posterior, kept, tasks, child_seed(seed, 2))
+            try:
+                drawn = _new_tasks(posterior, before[:, :affordable], tasks, child_seed(seed, 3))
+                groups["prior_predictive"] = drawn
+            except RuntimeError as error:  # a vague hyper-prior may leave the range of floats
+                attributes["prior_predictive"] = f"The hyper-prior's draws fail: {error}"
+        try:
+            groups |= _own_tasks(posterior, kept, groups, seed, is_whole and latents is not False)
+        except InputError as error:  # a task is too large to be drawn
+            if latents:
+                raise
+            attributes["latents"] = str(error)
     if statistics:
         groups["sample_stats"] = draws_dataset(statistics)
     return groups, attributes
 
 
-def _parameters(posterior: "Fit", z: Tensor, seed: int) -> xr.Dataset:
+def _parameters(posterior: Fit, z: Tensor, seed: int) -> xr.Dataset:
     """The prior on a grid, the readable quantities, and the sites themselves."""
     model, shape = posterior.model, tuple(z.shape[:2])
     with isolated(seed), torch.no_grad():
@@ -127,7 +164,7 @@ def _parameters(posterior: "Fit", z: Tensor, seed: int) -> xr.Dataset:
     return on_grid.merge(sites).set_coords(weights)
 
 
-def _on_grid(posterior: "Fit", z: Tensor) -> xr.Dataset:
+def _on_grid(posterior: Fit, z: Tensor) -> xr.Dataset:
     """The mean and spread of a new task's function, and the noise, in the data's units."""
     if not (grid := _grid(posterior)):
         return xr.Dataset()
@@ -156,20 +193,49 @@ def _on_grid(posterior: "Fit", z: Tensor) -> xr.Dataset:
     return draws_dataset(variables, coords)
 
 
-def _with_latents(
-    parameters: xr.Dataset, posterior: "Fit", z: Tensor, tasks: Tasks, seed: int
-) -> xr.Dataset:
-    schema = tasks.schema
-    is_ordered = len(schema.classes or ()) <= 2 or schema.targets[0].ordered
-    if posterior.model.family.is_opaque and (schema.image_shape or not is_ordered):
-        return parameters
-    latents = task_latents(posterior, tasks, z.flatten(0, 1), child_seed(seed, 1))
-    variables = site_variables(latents, tuple(z.shape[:2]), "task")
-    variables = {name: each for name, each in variables.items() if name not in parameters}
-    return parameters.merge(draws_dataset(variables, {"task": task_labels(tasks.labels)}))
+def _log_prior(posterior: Fit, z: Tensor) -> xr.Dataset:
+    """Each site's density at its own value, with no Jacobian, as power scaling needs it."""
+
+    def one(row: Tensor) -> Sites:
+        run = RunAt(row)
+        run.call(posterior.model.hyper_prior)
+        return {name: site.log_prob().sum() for name, site in (run.latent | run.observed).items()}
+
+    with isolated(0), torch.no_grad():
+        terms = posterior.model.hypotheses.over(one, z.flatten(0, 1))
+    return draws_dataset(site_variables(terms, tuple(z.shape[:2])))
 
 
-def _grid(posterior: "Fit") -> tuple[Tasks, list[str]] | None:
+def _new_tasks(posterior: Fit, z: Tensor, tasks: Tasks, seed: int) -> xr.Dataset:
+    drawn = new_task_targets(posterior, tasks, z.flatten(0, 1), seed)
+    return target_draws(drawn.reshape(*z.shape[:2], *tasks.y.shape), tasks)
+
+
+def _own_tasks(posterior: Fit, z: Tensor, groups: Groups, seed: int, latents: bool) -> Groups:
+    """The groups that the training tasks' Gibbs posteriors make or add to."""
+    tasks, shape, found = training_tasks(posterior), tuple(z.shape[:2]), {}
+    if not (latents or can_predict(posterior)):
+        return {}
+    drawn = task_draws(posterior, tasks, z.flatten(0, 1), child_seed(seed, 1), latents)
+    if can_predict(posterior):
+        targets = drawn.targets.reshape(*shape, *tasks.y.shape)
+        found["posterior_predictive"] = target_draws(targets, tasks)
+    if drawn.latents:
+        variables = site_variables(drawn.latents, shape, "task")
+        variables = {n: each for n, each in variables.items() if n not in groups["posterior"]}
+        own = draws_dataset(variables, {"task": task_labels(tasks.labels)})
+        found["posterior"] = groups["posterior"].merge(own)
+    if latents and "log_likelihood" in groups and np.isfinite(drawn.log_likelihood).any():
+        # As coordinates they serve loo_pit, and leave a bare loo or psens to the tasks' evidence.
+        rows = (*DRAW, "point"), drawn.log_likelihood.reshape(*shape, -1)
+        coords = dict.fromkeys(map(variable_name, tasks.schema.y_columns), rows)
+        found["log_likelihood"] = groups["log_likelihood"].assign_coords(
+            point=np.arange(len(tasks.x)), **coords
+        )
+    return found
+
+
+def _grid(posterior: Fit) -> tuple[Tasks, list[str]] | None:
     """A sweep of each of the first few inputs, with labels such as "Days=3"."""
     schema = posterior.model.data.schema
     if not schema.inputs or not can_predict(posterior):
@@ -191,36 +257,11 @@ def _grid(posterior: "Fit") -> tuple[Tasks, list[str]] | None:
     return simulation.task_at(schema, np.stack(list(rows.values())), known[1]), list(rows)
 
 
-def _predictive(posterior: "Fit", z: Tensor, tasks: Tasks, seed: int) -> xr.Dataset:
-    """For each φ, a fresh task at each training task's inputs: the draw that ln Z scores."""
-    flat = z.flatten(0, 1)
-    drawn = np.empty((len(flat), *tasks.y.shape))
-    with isolated(seed), torch.no_grad():
-        for rows, positions, batch in blocks(posterior, tasks, len(flat)):
-            phis = posterior.constrain(flat[rows])
-            values = simulation.draw_targets(posterior.model, phis, batch)[:, batch.mask]
-            places = tasks.offsets[positions, None] + np.arange(batch.mask.shape[1])
-            places = places[batch.mask.cpu().numpy()]
-            drawn[rows, places] = simulation.in_data_units(posterior.model, values)
-    return target_draws(drawn.reshape(*z.shape[:2], *tasks.y.shape), tasks)
-
-
-def _history(posterior: "Fit") -> xr.Dataset:
+def _history(posterior: Fit) -> xr.Dataset:
     return posterior.history.set_index(["chain", "step"]).astype(float).to_xarray()
 
 
-def _sampler_statistics(posterior: "Fit", shape: torch.Size) -> dict[str, Any]:
-    """Whether the step to each kept draw diverged."""
-    rows = []
-    for chain in posterior.chains:
-        if "diverging" in chain.history:
-            total = len(chain.state.parameters)
-            kept = np.arange(min(shape[1], total)) * total // min(shape[1], total)
-            rows.append(np.array(chain.history["diverging"][-total:])[kept] > 0)
-    return {"diverging": (DRAW, np.stack(rows))} if len(rows) == shape[0] else {}
-
-
-def _advice(posterior: "Fit", z: Tensor) -> str:
+def _advice(posterior: Fit, z: Tensor) -> str:
     if not has_evidence(posterior) or z.shape[:2].numel() < FEWEST_DRAWS:
         return "This fit has too few draws, or no density, for LOO. Use pacoh.cross_validate."
     return "az.loo takes every task's weight to be 1, as at lam = inf. Else use posterior.loo()."

@@ -2,25 +2,23 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..posterior import simulation
+from ..posterior.fit import Fit
 from ..runtime.isolation import child_seed, isolated, seeded
 from ..runtime.tracing import Run, RunAt
 from ..tasks import Batch, Tasks, group_by_size
 from ..tasks.splitting import spaced
 from .known_tasks import training_tasks
 
-if TYPE_CHECKING:
-    from ..posterior.fit import Fit
-
 # Points in one batched call, counted once for each φ. It bounds memory.
-_POINTS_AT_ONCE = 2**14
-_POINTS_IN_A_BATCH = 2**11
+_POINTS_AT_ONCE, _EXACT_POINTS_AT_ONCE = 2**14, 2**17
+_ROWS_IN_A_MATRIX = 64  # a larger task may need more memory for each point
 
 
 class Density(NamedTuple):
@@ -42,18 +40,18 @@ def evenly(tasks: Tasks, most: int) -> Tasks:
     return tasks if len(tasks) <= most else tasks[spaced(len(tasks), most)]
 
 
-def task_weights(posterior: "Fit", tasks: Tasks) -> np.ndarray:
+def task_weights(posterior: Fit, tasks: Tasks) -> np.ndarray:
     """w_i for each task."""
     return posterior.temperatures.weights(torch.from_numpy(tasks.sizes).double()).numpy()
 
 
-def log_jacobians(posterior: "Fit", tasks: Tasks) -> np.ndarray:
+def log_jacobians(posterior: Fit, tasks: Tasks) -> np.ndarray:
     """What turns each task's term from the model's units into the data's."""
     powers = posterior.temperatures.powers(torch.from_numpy(tasks.sizes).double()).numpy()
     return powers * np.bincount(tasks.owners, simulation.log_jacobians(posterior.model, tasks))
 
 
-def log_hyper_prior(posterior: "Fit", z: Tensor) -> Tensor:
+def log_hyper_prior(posterior: Fit, z: Tensor) -> Tensor:
     """ln 𝒫 at each row of z, Jacobian included."""
 
     def one(row: Tensor) -> Tensor:
@@ -64,7 +62,7 @@ def log_hyper_prior(posterior: "Fit", z: Tensor) -> Tensor:
     return posterior.model.hypotheses.over(one, z)
 
 
-def draw_hyper_prior(posterior: "Fit", count: int, seed: int | None) -> Tensor:
+def draw_hyper_prior(posterior: Fit, count: int, seed: int | None) -> Tensor:
     """Vectors z, (count, D), drawn before any task is seen."""
     model = posterior.model
 
@@ -77,19 +75,23 @@ def draw_hyper_prior(posterior: "Fit", count: int, seed: int | None) -> Tensor:
         return torch.stack([one() for _ in range(count)]).to(**model.data.like)
 
 
-def blocks(posterior: "Fit", tasks: Tasks, draws: int) -> Iterator[tuple[slice, np.ndarray, Batch]]:
+def blocks(
+    posterior: Fit, tasks: Tasks, draws: int, *, pad: bool | None = None
+) -> Iterator[tuple[slice, np.ndarray, Batch]]:
     """Cover draws × tasks with pieces that fit in memory: rows of draws, positions, the batch."""
     model = posterior.model
-    pad = model.hypotheses.can_pad
-    for positions in group_by_size(tasks.sizes, pad=pad, max_points=_POINTS_IN_A_BATCH):
+    pad = model.hypotheses.can_pad if pad is None else pad
+    most = _EXACT_POINTS_AT_ONCE if model.is_exact else _POINTS_AT_ONCE
+    for positions in group_by_size(tasks.sizes, pad=pad, max_points=most // 8):
         batch = model.data.batch(tasks, positions)
-        step = max(1, _POINTS_AT_ONCE // max(batch.mask.numel(), batch.x.numel() // 16, 1))
+        points = max(batch.mask.numel(), batch.x.numel() // 16, 1)
+        step = max(1, most // (points * max(1, batch.mask.shape[1] // _ROWS_IN_A_MATRIX)))
         for start in range(0, draws, step):
             yield slice(start, start + step), positions, batch
 
 
 def density(
-    posterior: "Fit",
+    posterior: Fit,
     z: Tensor,
     seed: int = 0,
     *,
@@ -131,7 +133,7 @@ def density(
     return Density(terms, log_density, score.double().cpu().numpy())
 
 
-def draws_by_chain(posterior: "Fit", count: int, seed: int | None) -> tuple[Tensor, np.ndarray]:
+def draws_by_chain(posterior: Fit, count: int, seed: int | None) -> tuple[Tensor, np.ndarray]:
     """z of shape (chains, S, D) and the guide's log density. Particles are never repeated."""
     with isolated(seed), torch.no_grad():
         drawn = [chain.draw(count) for chain in posterior.chains if chain.state.step]

@@ -22,6 +22,7 @@ from .density import density, draws_by_chain, log_jacobians, task_weights
 from .known_tasks import training_tasks
 
 FEWEST_DRAWS = 30
+_DRAWS, _TERMS = (400, 2000), 1_000_000  # by default; terms are draws × tasks
 _FOLDS = 3
 
 
@@ -67,10 +68,12 @@ def has_evidence(posterior: Fit) -> bool:
     return type(posterior.objective) is PACOH
 
 
-def loo(posterior: Posterior, draws: int, seed: int | None) -> LeaveOneOut:
+def loo(posterior: Posterior, draws: int | None, seed: int | None) -> LeaveOneOut:
     """See `HyperPosterior.loo`."""
-    check_count("draws", draws, least=FEWEST_DRAWS)
     tasks, terms, shapes = training_tasks(posterior), [], []
+    if draws is None:  # one of many tasks moves φ little, so fewer draws do
+        draws = int(np.clip(_TERMS // len(tasks), *_DRAWS))
+    check_count("draws", draws, least=FEWEST_DRAWS)
     limit = highest_k(math.inf)
     for name, weight in posterior.used.items():
         fit = posterior.fits[name]

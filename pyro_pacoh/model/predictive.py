@@ -87,6 +87,16 @@ class Adapted(ABC):
     def draw(self, components: Tensor) -> Tensor:
         """A hypothesis z, (S, B, D), from each of the (S, B) chosen components."""
 
+    def component_of_each_prior(self) -> Tensor:
+        """One component drawn for each prior and task, (K, B)."""
+        priors, _, count = self.log_weights.shape
+        chosen = torch.distributions.Categorical(logits=self.log_weights).sample()
+        return chosen + count * torch.arange(priors).to(chosen)[:, None]
+
+    def draw_under_each_prior(self) -> Tensor:
+        """One hypothesis z for each prior and task, (K, B, D)."""
+        return self.draw(self.component_of_each_prior())
+
     def select(self, rows: Tensor) -> Self:
         """Some of the tasks. A subclass's own tensors must have the axes (K, B, ...)."""
         own = {name: v[:, rows] for name, v in vars(self).items() if isinstance(v, Tensor)}

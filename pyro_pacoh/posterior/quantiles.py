@@ -63,7 +63,7 @@ class Quantiles:
         """
         table, has_failed = self._table, np.zeros(self.centre.size, bool)
         for _ in range(_MOST_ROUNDS):
-            (lower, upper), shares = bracket = _tightest(*table, levels)
+            (lower, upper), shares = bracket = _tightest(table[0], table[1], levels)
             widest = np.maximum(1, self.precision * abs(upper)) if self.is_discrete else np.inf
             is_open = np.isinf(lower) != np.isinf(upper)
             is_open = (is_open | (upper - lower > widest)) & ~has_failed

@@ -3,9 +3,11 @@
 import math
 
 import numpy as np
+import pyro
+import pyro.distributions as dist
 import pytest
 import torch
-from scipy.stats import multivariate_normal, norm
+from scipy.stats import halfnorm, multivariate_normal, norm
 
 import pyro_pacoh as pacoh
 from pyro_pacoh.posterior.arviz.compat import arviz, pareto_smooth
@@ -18,6 +20,9 @@ GROUPS = [
     "prior",
     "log_likelihood",
     "posterior_predictive",
+    "prior_predictive",
+    "predictions",
+    "log_prior",
     "observed_data",
     "constant_data",
     "sample_stats",
@@ -69,10 +74,62 @@ def test_the_prior_and_the_predictive_have_the_right_moments(data, tasks):
     assert np.abs(before.std(0) - 1).max() < 4 / math.sqrt(2000)
     x, centers = tasks.x.numpy(), data.posterior["center"].values[0]
     spread = np.sqrt(conjugate.SPREAD**2 * (x**2).sum(1) + support.NOISE**2)
-    residuals = (data.posterior_predictive["y"].values[0] - centers @ x.T) / spread
+    residuals = (data.predictions["y"].values[0] - centers @ x.T) / spread
     assert np.abs(residuals.mean(0)).max() < 4.5 / math.sqrt(1000)
     assert np.abs(residuals.std(0) - 1).max() < 4.5 / math.sqrt(2000)
     assert np.array_equal(data.observed_data["y"], tasks.y)
+
+
+def assert_standard(scores):
+    assert np.abs(scores.mean(0)).max() < 4.5 / math.sqrt(len(scores))
+    assert np.abs(scores.std(0) - 1).max() < 4.5 / math.sqrt(2 * len(scores))
+
+
+def test_the_posterior_predictive_and_the_rows_follow_the_exported_latents(data, tasks):
+    means = (data.posterior["w"].values[0][:, tasks.owners] * tasks.x.numpy()).sum(-1)
+    assert_standard((data.posterior_predictive["y"].values[0] - means) / support.NOISE)
+    rows = norm.logpdf(tasks.y.numpy(), means, support.NOISE)
+    assert np.allclose(data.log_likelihood["y"].values[0], rows)
+
+
+def test_the_prior_predictive_and_the_log_prior_follow_the_exported_sites(data, tasks):
+    x, centers = tasks.x.numpy(), data.prior["center"].values[0]
+    spread = np.sqrt(conjugate.SPREAD**2 * (x**2).sum(1) + support.NOISE**2)
+    assert_standard((data.prior_predictive["y"].values[0] - centers @ x.T) / spread)
+    assert np.allclose(data.log_prior["center"], norm.logpdf(data.posterior["center"]).sum(-1))
+
+
+def test_the_log_prior_of_a_scale_has_no_jacobian(tasks):
+    def hyper_prior():
+        return pyro.sample("scale", dist.HalfNormal(2.0))
+
+    def prior(scale):
+        return pyro.sample("w", dist.Normal(0.0, scale).expand([2]).to_event(1))
+
+    def likelihood(w, x, y=None):
+        return pyro.sample("y", dist.Normal(x @ w, 0.3).to_event(1), obs=y)
+
+    model = pacoh.MetaModel(hyper_prior, prior, likelihood)
+    data = support.fit(tasks[:4], "vi", model, steps=2).to_arviz(draws=5)
+    assert np.allclose(data.log_prior["scale"], halfnorm(scale=2).logpdf(data.posterior["scale"]))
+
+
+def test_a_large_export_keeps_the_first_predictive_draws_unless_all_are_asked_for(
+    by_vi, monkeypatch
+):
+    monkeypatch.setattr("pyro_pacoh.diagnostics.latents._MOST_EXACT", 0)
+    for latents, kept in ((None, 20), (True, 60)):
+        data = by_vi.to_arviz(draws=60, latents=latents)
+        for group in ("posterior_predictive", "prior_predictive", "predictions"):
+            assert data[group].sizes["draw"] == kept
+        assert data.log_likelihood.sizes["draw"] == 60
+        assert ("w" in data.posterior) == bool(latents) != ("latents" in data.posterior.attrs)
+
+
+def test_weighted_hypotheses_of_an_adapted_task_are_not_repeated(tasks):
+    adapted = support.fit(tasks, "map", steps=2).adapt(*tasks[0], method=pacoh.PriorSampling())
+    w = adapted.to_arviz().posterior["w"].values[0]
+    assert 1 < len(w) == len(np.unique(w[:, 0]))
 
 
 @pytest.mark.parametrize(("model", "error"), [(support.model(), 1e-6), (conjugate.model(), 0.13)])
@@ -101,6 +158,16 @@ def test_nuts_gives_its_chains_and_divergences(tasks):
     assert data.sample_stats["diverging"].shape == data.sample_stats["lp"].shape == (2, 10)
     recorded = posterior.history.query("step > 10")["objective"].to_numpy().reshape(2, 10)
     assert np.allclose(data.sample_stats["lp"], recorded)
+
+
+def test_nutss_energy_is_that_of_a_gaussian(tasks):
+    """Above the mode it is half a χ² of 2D degrees of freedom, for position and momentum."""
+    posterior = support.fit(tasks[:4], "nuts", steps=400, chains=2)
+    data = posterior.to_arviz(latents=False)
+    mean, covariance = conjugate.hyper_posterior(tasks[:4])
+    below = multivariate_normal(mean, covariance).logpdf
+    peak = (data.sample_stats["lp"] - below(data.posterior["center"])).mean() + below(mean)
+    assert float(data.sample_stats["energy"].mean() + peak) == pytest.approx(2, abs=4 * 0.12)
 
 
 def test_arvizs_own_functions_work(data, tasks):
@@ -159,7 +226,7 @@ def test_a_loaded_prior_exports_what_it_can_and_takes_its_tasks_again(table, tmp
     tasks = pacoh.Tasks.from_frame(table, task="who", x="dose ($)", y="other")
     support.fit(tasks, chosen=pacoh.Linear(), steps=5).save(tmp_path / "prior.pacoh")
     loaded = pacoh.load(tmp_path / "prior.pacoh")
-    assert groups_of(loaded.to_arviz(draws=5)) == {"posterior", "prior", "history"}
+    assert groups_of(loaded.to_arviz(draws=5)) == {"posterior", "prior", "log_prior", "history"}
     assert groups_of(loaded.to_arviz(tasks, draws=5)) == set(GROUPS)
     with pytest.raises(pacoh.InputError, match="not the tasks"):
         loaded.to_arviz(tasks[1:])

@@ -31,7 +31,7 @@ def with_parameters(posterior, parameters):
 @pytest.mark.parametrize(("method", "own"), [("svgd", "stein"), ("vi", "pareto_k"), ("map", None)])
 def test_a_healthy_fit_raises_no_warning(tasks, method, own):
     diagnosis = support.fit(tasks, method, steps=200, chains=2).diagnose()
-    expected = {"convergence", "chains", "hyper_prior", "overfitting", "coverage"}
+    expected = {"approximation", "convergence", "chains", "hyper_prior", "overfitting", "coverage"}
     assert set(diagnosis) == expected | ({own, "collapse"} if own else set())
     assert set(diagnosis.to_frame()["status"]) == {"ok"}
     assert diagnosis.ok
@@ -89,6 +89,15 @@ def test_a_guide_that_is_too_narrow(by_vi):
     assert verdict(inference.pareto_k, narrow).status == "warning"
     finding = verdict(inference.collapse, narrow)
     assert (finding.status, finding.value) == ("warning", pytest.approx(0.2, rel=0.25))
+
+
+@pytest.mark.parametrize(("method", "check"), [("vi", "approximation"), ("nuts", "mixing")])
+def test_the_diagnosis_repeats_what_the_fit_warned_of(tasks, method, check):
+    with pytest.warns(pacoh.ApproximationWarning) as said:
+        posterior = support.fit(tasks[:6], method, steps=12, chains=1)
+    finding = posterior.diagnose(refit=False)[check]
+    assert finding.status == "warning"
+    assert str(said[0].message) in finding.message
 
 
 def test_a_run_cut_short(tasks):

@@ -1,7 +1,10 @@
 """What `to_arviz` and `summary` show a modeller first."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
+import torch
 
 import pyro_pacoh as pacoh
 from pyro_pacoh.posterior.arviz.compat import arviz
@@ -23,6 +26,22 @@ def test_each_tasks_latents_follow_its_gibbs_posterior_under_each_prior(model):
         scores = offsets / np.sqrt(np.diag(exact[0][1]))
         assert np.abs(scores.mean(0)).max() < 4 / np.sqrt(300)
         assert np.abs(scores.std(0) - 1).max() < 4 / np.sqrt(600)
+
+
+@pytest.mark.parametrize("model", [pacoh.Linear(), pacoh.GP(), pacoh.BNN()])
+def test_the_posterior_predictive_of_a_task_is_its_prediction_at_its_own_rows(model):
+    """With each task's own noise level, too."""
+    tasks = pacoh.datasets.Sinusoid().tasks(3, 6)
+    posterior = pacoh.fit(model, tasks, "vi", steps=5, seed=0, progress=False)
+    narrow = posterior.chains[0].state.parameters - torch.tensor([[0.0], [20.0]])
+    chain = replace(
+        posterior.chains[0], state=posterior.chains[0].state._replace(parameters=narrow)
+    )
+    posterior = posterior.with_fits(chains=(chain,), priors=chain.draw(1)[0])
+    drawn = posterior.to_arviz(draws=600).posterior_predictive["y"].values[0].reshape(600, 3, 6)
+    for i, (x, y) in enumerate(tasks):
+        shares = (drawn[:, i, None] < posterior.adapt(x, y).predict(x).quantile([0.1, 0.7])).mean(0)
+        assert np.abs(shares - [[0.1], [0.7]]).max() < 4.5 * np.sqrt(0.21 / 600)
 
 
 @pytest.mark.parametrize("model", [pacoh.GP(), pacoh.BNN()])

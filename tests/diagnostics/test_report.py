@@ -111,5 +111,6 @@ def test_a_mixture_is_explained_and_judged_as_a_whole(tmp_path):
     assert diagnosis["convergence"].status == "ok"
     assert diagnosis["hyper_prior"].value > 0
     assert page.count("<img") == page.count("<figure")
-    for words in ("held-out log density", "To overrule", "share(noise)", "leading member"):
+    for words in ("held-out log density", "To overrule", "share(noise)"):
         assert words in page
+    assert "leading member" not in page

@@ -12,6 +12,7 @@ from .examination import CannotCheckError, Examination
 from .findings import Diagnosis, Finding, gravest
 
 CHECKS: tuple[Callable[[Examination], Finding | None], ...] = (
+    inference.approximation,
     inference.convergence,
     inference.collapse,
     inference.stein,

@@ -4,12 +4,16 @@ import math
 from dataclasses import replace
 
 import numpy as np
+from pyro.ops.stats import split_gelman_rubin
 
+from ...fitting.quality import caveat
+from ...inference import quality
 from ...inference.approximation import Approximation
+from ...inference.draws import Draws
 from ...inference.svgd import SVGD
 from ...inference.vi import VI
 from ...model.evidence import LEAST_SAMPLE_SIZE
-from ...posterior.arviz.compat import arviz, highest_k, pareto_smooth
+from ...posterior.arviz.compat import highest_k, pareto_smooth
 from ..density import density, draws_by_chain, evenly, task_weights
 from .examination import CannotCheckError, Examination
 from .findings import Finding
@@ -21,7 +25,19 @@ LEAST_SPREAD = 0.3
 _ONE_POINT = 0.02  # in units of the hyper-prior's spread
 _MOST_DISCREPANCY = 0.15
 _MOST_DISAGREEMENT = 0.5
-_HIGHEST_R_HAT, _FEWEST_EFFECTIVE_DRAWS = 1.05, 100
+
+
+def approximation(exam: Examination) -> Finding | None:
+    """What the fit itself warned of, so that the two never disagree. A sampler has `mixing`."""
+    posterior = exam.posterior
+    is_whole = posterior.steps >= posterior.schedule.steps or posterior.method.stops_itself
+    if posterior.method.is_sampler or not is_whole or "validation" in exam.chain.history:
+        return None
+    if exam.member is not None or isinstance(posterior.method, Draws):
+        return None  # held-out tasks vouch for a member, and saved draws have no run to judge
+    if fault := caveat(posterior, exam.tasks):
+        return Finding("warning", fault)
+    return Finding("ok", "The quick check that follows each fit finds no fault.")
 
 
 def convergence(exam: Examination) -> Finding | None:
@@ -145,35 +161,25 @@ def divergences(exam: Examination) -> Finding | None:
     flags = np.concatenate(
         [c.history.get("diverging", [])[warm_up:] for c in exam.posterior.chains]
     )
-    return Finding.of(
-        bool(flags.any()),
-        flags.sum(),
-        f"{flags.sum():,.0f} of {len(flags):,} transitions diverged.",
-        "The sampler cannot reach part of the hyper-posterior.",
-        "Use NUTS(target_accept=0.95), or write scales in non-centred form.",
-    )
+    seen = f"{flags.sum():,.0f} of {len(flags):,} transitions diverged."
+    if fault := quality.diverged(flags.sum() / max(1, len(flags))):
+        return Finding("warning", fault, flags.sum())
+    return Finding("note" if flags.any() else "ok", seen, flags.sum())
 
 
 def mixing(exam: Examination) -> Finding | None:
-    """R-hat and ESS of the tasks' evidences, which unlike a network's weights are identifiable."""
-    if not exam.posterior.method.is_sampler:
+    """The fit's own verdict on a sampler, with the highest R-hat."""
+    posterior = exam.posterior
+    if not posterior.method.is_sampler:
         return None
-    z, _ = draws_by_chain(exam.posterior, 1000, exam.seed)
-    if len(z) < 2 or z.shape[1] < 4:
-        raise CannotCheckError("It needs several chains of several draws. Fit with chains=4.")
-    most = min(exam.affordable, 16)
-    terms = density(exam.posterior, z.flatten(0, 1), exam.seed, most=most).terms
-    series = [each for each in terms.T.reshape(-1, *z.shape[:2]) if np.ptp(each) > 0]
-    r_hat = max((float(arviz().rhat(each)) for each in series), default=math.inf)
-    size = min((float(arviz().ess(each)) for each in series), default=0.0)
-    return Finding.of(
-        not (r_hat <= _HIGHEST_R_HAT and size >= _FEWEST_EFFECTIVE_DRAWS),
-        r_hat,
-        f"The tasks' evidences have R-hat up to {r_hat:.3g}, and at least {size:.0f} effective "
-        "draws.",
-        "The chains have not mixed.",
-        "Fit with more steps.",
-    )
+    z, _ = draws_by_chain(posterior, 1000, exam.seed)
+    if not posterior.is_finished or z.shape[1] < 4:
+        raise CannotCheckError("It needs a finished run of several draws.")
+    r_hat = split_gelman_rubin(z.double()).nan_to_num(math.inf).max().item()
+    seen = f"R-hat is at most {r_hat:.3g}."
+    if fault := quality.unmixed(posterior.chains, posterior.schedule):
+        return Finding("warning", f"{fault} {seen}", r_hat)
+    return Finding("ok", seen, r_hat)
 
 
 def chains(exam: Examination) -> Finding | None:

@@ -155,15 +155,36 @@ class Conditioned(Adapted):
             found = tree_map(lambda p: p.expand(-1, levels, *p.shape[2:]).flatten(0, 1), found)
         return tree_map(lambda part: part.to(query.y.dtype), found)
 
-    def draw(self, components: Tensor) -> Tensor:
-        program, layout = self.program, self.program.structure.layout
-        points = self.context.mask.shape[1] * layout.points_a_row
-        if program.structure.has_remainder and points > MOST_POINTS:
+    def _check_can_draw(self) -> None:
+        points = self.context.mask.shape[1] * self.program.structure.layout.points_a_row
+        if self.program.structure.has_remainder and points > MOST_POINTS:
             raise InputError(
                 f"With gaps, pooled levels or linked targets a task has a parameter for each of "
                 f"its {points:,} values, and at most {MOST_POINTS:,} can be drawn. Take a subset "
                 "of the context, or use predict, which has no such limit."
             )
+
+    def draw_under_each_prior(self) -> Tensor:
+        """All priors in one batch, where `draw` would take them in turn."""
+        self._check_can_draw()
+        program, context, s = self.program, self.context, self.scale
+        if self.df is not None:
+            s = s / dist.Gamma(self.df / 2, self.df / 2).sample()
+        own = {"y": self.observed, "precision": self.precision}
+        if self.noise is not None:
+            priors, tasks, levels = self.log_weights.shape
+            chosen = torch.arange(priors)[:, None], torch.arange(tasks)
+            own["noise"] = self.noise[*chosen, torch.randint(levels, (priors, tasks))]
+
+        def one(phi: Sites, own: Sites, s: Tensor) -> Tensor:
+            standard = draw_standardised(program.read(phi, context), Observed(**own), s[None])
+            return program.unconstrained(phi, standard.transpose(0, 1), context)[:, 0]
+
+        return self.model.hypotheses.independently(one, self.phis, own, s)
+
+    def draw(self, components: Tensor) -> Tensor:
+        self._check_can_draw()
+        program = self.program
         read = lru_cache(1)(lambda index: program.read(self.prior(index), self.context))
 
         def several(index: int, level: int, count: int) -> Tensor:

@@ -3,10 +3,8 @@
 from importlib.metadata import version
 from typing import Any
 
-import numpy as np
-
 from ...inference.approximation import Approximation
-from .layout import DRAW, draws_dataset, site_variables, with_attributes
+from .layout import draws_dataset, sampler_statistics, site_variables, with_attributes
 
 
 def approximation_to_arviz(
@@ -16,15 +14,8 @@ def approximation_to_arviz(
     sites = result.sample(draws, seed)
     count = len(next(iter(sites.values())))
     groups = {"posterior": draws_dataset(site_variables(sites, (1, count)))}
-    if "diverging" in result.history:
-        total = len(result.state.parameters)
-        kept = np.arange(count) * total // count - total
-        lp, diverging = (
-            np.array(result.history[name])[None, kept] for name in ("objective", "diverging")
-        )
-        groups["sample_stats"] = draws_dataset(
-            {"lp": (DRAW, lp), "diverging": (DRAW, diverging > 0)}
-        )
+    if statistics := sampler_statistics([result], count):
+        groups["sample_stats"] = draws_dataset(statistics)
     attributes = {
         "inference_library": "pyro_pacoh",
         "inference_library_version": version("pyro-pacoh"),

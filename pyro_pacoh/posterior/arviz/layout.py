@@ -1,13 +1,14 @@
 """The names, dimensions and coordinates of the ArviZ groups."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from ...inference.approximation import Approximation
 from ...runtime.tracing import Sites
 from ...tasks import Schema, Tasks
 from ..fit import Fit
@@ -73,6 +74,23 @@ def draws_dataset(
     dataset = xr.Dataset(variables, coords)
     unlabelled = {dim: size for dim, size in dataset.sizes.items() if dim not in dataset.coords}
     return dataset.assign_coords({dim: np.arange(size) for dim, size in unlabelled.items()})
+
+
+def sampler_statistics(chains: Sequence[Approximation], draws: int) -> dict[str, Any]:
+    """NUTS's figures for the transition to each of the up to `draws` that a chain gives."""
+    if not all("diverging" in chain.history for chain in chains):
+        return {}
+
+    def kept(name: str) -> np.ndarray:
+        rows = [np.array(chain.history[name][-len(chain.state.parameters) :]) for chain in chains]
+        rows = [
+            row[np.arange(draws) * len(row) // draws] if draws < len(row) else row for row in rows
+        ]
+        return np.stack([row[: min(map(len, rows))] for row in rows])
+
+    found = {"lp": (DRAW, kept("objective")), "diverging": (DRAW, kept("diverging") > 0)}
+    has_energy = all(len(c.history.get("energy", ())) >= len(c.state.parameters) for c in chains)
+    return found | ({"energy": (DRAW, kept("energy"))} if has_energy else {})
 
 
 def variable_name(name: str) -> str:

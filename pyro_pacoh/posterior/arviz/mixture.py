@@ -13,7 +13,8 @@ from ..fit import Fit
 from .layout import DRAW, draws_dataset, fit_attributes
 
 Groups = dict[str, xr.Dataset]
-_PARAMETERS = ("posterior", "prior")
+_PARAMETERS = ("posterior", "prior", "log_prior")
+_OF_POINTS = ("posterior_predictive", "prior_predictive", "predictions", "log_likelihood")
 _OF_THE_DATA = ("task", "point", "grid", "target", "class", "input")
 
 
@@ -37,9 +38,12 @@ def mixed_groups(members: Mapping[str, Groups], weights: Mapping[str, float], se
             mixed[key] = xr.merge(parts, compat="override", join="outer")
         elif key.endswith("_data"):
             mixed[key] = group.drop_vars("task_weight", errors="ignore")
-        elif key.endswith(("predictive", "likelihood")) and weights.keys() <= own.keys():
-            parts = [_repeated(own[name], count) for name in weights]
-            picked = xr.DataArray(chosen, dims="draw")
+        elif key in _OF_POINTS and weights.keys() <= own.keys():
+            source = "prior" if key == "prior_predictive" else "posterior"
+            sizes = [(own[n].sizes["draw"], members[n][source].sizes["draw"]) for n in weights]
+            size = min([count] + [has for has, all_draws in sizes if has < all_draws])
+            parts = [_repeated(own[name], size) for name in weights]
+            picked = xr.DataArray(chosen[:size], dims="draw")
             stacked = xr.concat(parts, "member", coords="minimal", compat="override")
             mixed[key] = stacked.isel(member=picked).transpose(*DRAW, ...)
     picks = {f"{name}.chosen": (DRAW, 1.0 * (chosen == i)[None]) for i, name in enumerate(weights)}

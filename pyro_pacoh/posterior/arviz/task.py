@@ -3,13 +3,15 @@
 from typing import Any
 
 import torch
+import xarray as xr
 from torch import Tensor
 
+from ...model.base import Model
 from ...model.predictive import Sampled
 from ...runtime.isolation import chosen_seed, isolated
 from ...runtime.tracing import RunAt, Sites
 from ...settings import check_count
-from ...tasks import Tasks
+from ...tasks import Batch, Tasks
 from .. import simulation
 from ..gibbs import Gibbs, StackedGibbs
 from .layout import (
@@ -42,18 +44,27 @@ def task_to_arviz(
     return with_attributes(groups, mixture_attributes(fit, weights))
 
 
+def replicate(model: Model, phi: Sites, z: Tensor, task: Batch) -> tuple[Tensor, Tensor]:
+    """Under one hypothesis: a draw of the task's targets, and each row's log likelihood."""
+    hypothesis = RunAt(z).call(model.prior, phi, task.x, task.covariates, **task.extras)
+    log_likelihood = model.hypotheses.row_log_likelihood(hypothesis, task)
+    return simulation.targets_of(model, hypothesis, task), log_likelihood
+
+
 def _groups(adapted: Gibbs, context: Tasks, draws: int, seed: int | None) -> Groups:
     posterior, model = adapted.fit, adapted.fit.model
     hypotheses, (_, gibbs, log_weights) = model.hypotheses, adapted.groups[0]
     task = gibbs.context.take(0)
 
-    def sites(phi: Sites, z: Tensor) -> Sites:
-        return hypotheses.values(phi, z, task)
+    def sites(z: Tensor) -> xr.Dataset:
+        values = hypotheses.over(lambda phi, row: hypotheses.values(phi, row, task), phis, z)
+        return draws_dataset(site_variables(values, (1, len(z))))
 
-    def at_context(phi: Sites, z: Tensor) -> tuple[Tensor, Tensor]:
-        hypothesis = RunAt(z).call(model.prior, phi, task.x, task.covariates, **task.extras)
-        log_likelihood = hypotheses.row_log_likelihood(hypothesis, task)
-        return simulation.targets_of(model, hypothesis, task), log_likelihood
+    def replicates(z: Tensor) -> tuple[xr.Dataset, Tensor]:
+        drawn, log_likelihood = hypotheses.independently(
+            lambda phi, row: replicate(model, phi, row, task), phis, z
+        )
+        return target_draws(simulation.in_data_units(model, drawn)[None], context), log_likelihood
 
     with isolated(seed), torch.no_grad():
         components = _components(log_weights[:, 0].exp(), draws, isinstance(gibbs, Sampled))
@@ -61,16 +72,12 @@ def _groups(adapted: Gibbs, context: Tasks, draws: int, seed: int | None) -> Gro
         before = hypotheses.independently(
             lambda phi: hypotheses.draw(phi, gibbs.context, 1)[0, 0], phis
         )
-        groups = {
-            name: draws_dataset(site_variables(hypotheses.over(sites, phis, rows), (1, len(rows))))
-            for name, rows in (("posterior", z), ("prior", before))
-        }
+        groups = {"posterior": sites(z), "prior": sites(before)}
         if len(context.x):
             groups |= data_groups(context)
         if len(context.x) and can_predict(posterior):
-            drawn, log_likelihood = hypotheses.independently(at_context, phis, z)
-            drawn = simulation.in_data_units(model, drawn)[None]
-            groups["posterior_predictive"] = target_draws(drawn, context)
+            groups["posterior_predictive"], log_likelihood = replicates(z)
+            groups["prior_predictive"], _ = replicates(before)
             if log_likelihood.isfinite().any():  # a point predictor has no density
                 terms = log_likelihood.cpu().numpy() + simulation.log_jacobians(model, context)
                 name = variable_name("_".join(context.schema.y_columns))
@@ -80,9 +87,9 @@ def _groups(adapted: Gibbs, context: Tasks, draws: int, seed: int | None) -> Gro
 
 
 def _components(weights: Tensor, count: int, are_points: bool) -> Tensor:
-    """Systematic resampling, which takes equal particles once each, and no more than their ESS."""
+    """Systematic resampling; of points, so few that none is taken twice."""
     if are_points:
-        count = min(count, round(1 / weights.square().sum().item()))
+        count = min(count, int(1 / weights.max().item() + 1e-3))
     levels = (torch.arange(count).to(weights) + 0.5) / count
     chosen = torch.searchsorted(weights.cumsum(0), levels).clamp(max=len(weights) - 1)
     return chosen[torch.randperm(count)]
