@@ -37,6 +37,7 @@ from .inference.corrected import CorrectedLaplace as CorrectedLaplace
 from .inference.guides import AutoVI as AutoVI
 from .inference.guides import Guide as Guide
 from .inference.laplace import Laplace as Laplace
+from .inference.low_rank import LowRankLaplace as LowRankLaplace
 from .inference.map import MAP as MAP
 from .inference.method import GradientMethod as GradientMethod
 from .inference.method import Method as Method

@@ -104,7 +104,7 @@ def _quantities(posterior: Fit, z: Tensor) -> Iterator[_Row]:
     """Each row's name, and its value under each z."""
     model, schema = cast(Linear, posterior.model), posterior.schema
     with isolated(0), torch.no_grad():
-        size = (1 + schema.x_shape[0]) ** 2 * (1 + schema.n_covariates)
+        size = (1 + schema.x_shape[0]) ** 2 * (1 + schema.n_covariates) + 32 * z.shape[1]
         parts = [
             model.hypotheses.over(partial(_read, model), posterior.constrain(rows))
             for rows in z.split(max(1, _NUMBERS_AT_ONCE // size))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -20,6 +20,7 @@ from ..model.gaussian.function_values import FunctionValues
 from ..model.gaussian.primitives import linear
 from ..model.gaussian.processes import LowRank, Process
 from ..model.hypotheses import Hypotheses
+from ..model.moments import rows_needed
 from ..parts import Sizes, Tree, around, check_scales
 from ..runtime.tracing import Sites
 from ..tasks import Tasks
@@ -186,12 +187,17 @@ class Linear(GaussianPrior):
         if not self.is_exact:
             points, most = (128, 16) if self.latent_shape else (256, 128)
         batch_size = min(most, max(4, round(points / tasks.sizes.mean())))
-        work = (
-            len(tasks.x)
-            * self.layout.points_a_row**2
-            * (self._width + (0 if self.is_exact else 20))
-        )
-        return Defaults((SVGD(particles=16),), 500, 0.05, batch_size, work=work, span=(0.4, 8.0))
+        rows = rows_needed(tasks) if self.needs_only_moments else len(tasks.x)
+        work = rows * self.layout.points_a_row**2 * (self._width + (0 if self.is_exact else 20))
+        usual = Defaults((SVGD(particles=16),), 500, 0.05, batch_size, span=(0.4, 8.0))
+        return replace(usual, work=work, levels=self._pooling.sizes)
+
+    @property
+    def needs_only_moments(self) -> bool:
+        """Not so for a subclass, which may have bent the line."""
+        noise = self.observation
+        is_normal = type(noise) is Gaussian and noise.warp is None
+        return type(self) is Linear and is_normal and not self.has_remainder
 
     @property
     def own_hypotheses(self) -> Hypotheses:

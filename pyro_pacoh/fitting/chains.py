@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -32,7 +33,7 @@ from .dispersion import warn_of_dispersion
 from .sharding import averaged, own_shard
 from .units import warn_of_units
 
-_TASKS_TO_CHECK = 64
+_TASKS_TO_CHECK, _FEWEST_TASKS = 64, 100
 
 # Saves the fit so far.
 Checkpoint = Callable[[Fit], None] | None
@@ -128,8 +129,18 @@ def target_of(
         shard=own_shard(fit.batch_size) if distributed else None,
     )
     target = Target.of(meta, frame, vectorize=model.hypotheses.can_vectorize)
-    target = replace(target, points=len(meta.tasks.x))
-    return averaged(target) if distributed else target
+    target = replace(target, points=meta.points)
+    if distributed:
+        return averaged(target)
+
+    def on_a_sample(points: int) -> Callable[[Tensor], Tensor] | None:
+        count = max(_FEWEST_TASKS, int(points / meta.tasks.sizes.mean()))
+        if count >= len(meta.tasks) or fit.schema.pooled:  # most levels would have no rows
+            return None
+        some = np.random.default_rng(0).choice(len(meta.tasks), count, replace=False)
+        return Target.of(partial(meta, some), frame, vectorize=target.vectorize).log_joint
+
+    return replace(target, on_a_sample=on_a_sample)
 
 
 def _trained(fit: Fit, options: Options, checkpoint: Checkpoint) -> Iterator[tuple[int, _Reached]]:

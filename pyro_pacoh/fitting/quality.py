@@ -26,10 +26,9 @@ def has_smooth_density(objective: Objective) -> bool:
     return evidence is not None and evidence.is_smooth
 
 
-def whole_target(posterior: Fit, frame: tuple[Tensor, Tensor], batch: int | None = None) -> Target:
-    """The density with fixed random numbers, on all tasks or on a random `batch` of them."""
-    batch = batch or posterior.temperatures.tasks
-    return target_of(replace(posterior, batch_size=batch), NUTS(), frame)
+def whole_target(posterior: Fit, frame: tuple[Tensor, Tensor]) -> Target:
+    """The density on all tasks and with fixed random numbers, whatever the fit's own method."""
+    return target_of(replace(posterior, batch_size=posterior.temperatures.tasks), NUTS(), frame)
 
 
 def needs_a_sampler(posterior: Fit) -> bool:

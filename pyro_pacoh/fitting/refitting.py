@@ -5,6 +5,8 @@ from dataclasses import fields, replace
 from typing import Any
 
 from ..errors import InputError
+from ..inference.corrected import CorrectedLaplace
+from ..inference.low_rank import LowRankLaplace
 from ..model.base import check_training_tasks
 from ..model.objectives import PACOH
 from ..posterior.fit import Fit
@@ -96,6 +98,8 @@ def _repeated(earlier: Fit, count: int) -> dict[str, Any]:
     del chosen["model"], chosen["stop_after"]
     if earlier.batch_size == earlier.temperatures.tasks:
         chosen["batch_size"] = None
+    if isinstance(earlier.method, CorrectedLaplace | LowRankLaplace):  # more levels may outgrow it
+        chosen |= {"method": None, "learning_rate": None}
     with isolated(0):
         if earlier.objective == PACOH(earlier.model.default_solver()):
             chosen["objective"] = PACOH()

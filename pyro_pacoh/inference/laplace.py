@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ class Gaussian(NamedTuple):
     """N(mode, width² rootᵀ root), where `mode` has the shape (*batch, 1, D)."""
 
     mode: Tensor
-    root: Tensor
+    root: Any  # (*batch, D, D), or what stands for such a matrix
     width: Tensor | float = 1.0
 
     @classmethod
@@ -54,6 +54,7 @@ class GaussianMethod(Method):
     """A method whose parameters are a `Gaussian`, and which first searches for the mode."""
 
     has_density = needs_fixed_target = stops_itself = True
+    family: ClassVar[type[Gaussian]] = Gaussian
 
     def start(self, target: Target) -> Tensor:
         point = target.start(1)
@@ -63,7 +64,7 @@ class GaussianMethod(Method):
         return Gaussian(point, Newton().begin(target, point).root).parameters
 
     def draw(self, parameters: Tensor, size: int, count: int) -> tuple[Tensor, Tensor]:
-        gaussian = Gaussian.of(parameters)
+        gaussian = self.family.of(parameters)
         noise = torch.randn(count, size, dtype=parameters.dtype, device=parameters.device)
         return gaussian.at(noise), log_normal(noise).sum(-1) - gaussian.log_volume
 
@@ -100,43 +101,45 @@ class Laplace(GaussianMethod):
     def has_converged(self, state: State) -> bool:
         return state.tuning is not None
 
+    def newton(self, target: Target) -> Newton:
+        """The settings of its search."""
+        return Newton(by_differences if self.hessian else None)
+
     def iterate(
         self, target: Target, schedule: Schedule, state: State, seed: int | None = None
     ) -> Iterator[tuple[State, Statistics]]:
         """In place of Adam's moments, the state holds the score and the search's own numbers."""
         if self.has_converged(state) or state.step >= schedule.steps:
             return
-        newton = Newton(by_differences if self.hessian else None)
-        point, root, width = Gaussian.of(state.parameters)
-        search = _unpacked(state) if state.step else newton.begin(target, point, root)
+        newton, family = self.newton(target), self.family
+        point, root, width = family.of(state.parameters)
+        search = _unpacked(state, root) if state.step else newton.begin(target, point, root)
         if not search.at.value.isfinite().all():
             finite_ascent(target.score, state._replace(parameters=point), schedule)
         while state.step < schedule.steps and not self.has_converged(state):
             if not newton.has_arrived(search).all():
                 search = newton.advance(target, search)
-            state = _packed(search, width, state.step + 1)
+            state = _packed(search, family(search.at.u, search.root, width), state.step + 1)
             has_arrived = bool(newton.has_arrived(search).all())
             if has_arrived or state.step == schedule.steps:
-                found = Gaussian(search.mode if has_arrived else search.at.u, search.root, width)
-                found = narrowed(target, found) if self.narrow else found
+                found = family(search.mode if has_arrived else search.at.u, search.root, width)
+                found = narrowed(target, found, search.at.value) if self.narrow else found
                 nothing = point[..., :0, :]
                 state = State(found.parameters, nothing, nothing, state.step)
                 state = state._replace(tuning=nothing) if has_arrived else state
             yield state, {"objective": search.at.value.mean().item()}
 
 
-def _packed(search: Search, width: Tensor | float, step: int) -> State:
-    (u, score, value), root, radius, gained, age = search
+def _packed(search: Search, gaussian: Gaussian, step: int) -> State:
+    (_, score, value), _, radius, gained, age = search
     numbers = torch.cat([value, radius, gained, torch.full_like(value, age)], -1)
-    return State(Gaussian(u, root, width).parameters, score, numbers, step)
+    return State(gaussian.parameters, score, numbers, step)
 
 
-def _unpacked(state: State) -> Search:
-    (u, root, _), (value, radius, gained, age) = (
-        Gaussian.of(state.parameters),
-        state.power.split(1, -1),
-    )
-    return Search(Points(u, state.momentum, value), root, radius, gained, int(age.max()))
+def _unpacked(state: State, root: Any) -> Search:
+    value, radius, gained, age = state.power.split(1, -1)
+    at = Points(state.parameters[..., :1, :], state.momentum, value)
+    return Search(at, root, radius, gained, int(age.max()))
 
 
 def balanced_noise(count: int, size: int, like: Tensor) -> Tensor:
@@ -148,8 +151,11 @@ def balanced_noise(count: int, size: int, like: Tensor) -> Tensor:
     return torch.stack([half, -half], 1).flatten(0, 1)[:count]
 
 
-def narrowed(target: Target, gaussian: Gaussian) -> Gaussian:
-    """The Gaussian at the width with the highest ELBO, unless that gains less than its noise."""
+def narrowed(target: Target, gaussian: Gaussian, peak: Tensor | None = None) -> Gaussian:
+    """The Gaussian at the width with the highest ELBO, unless that gains less than its noise.
+
+    Draws that lie no further below the log density's `peak` than a Gaussian's do settle that.
+    """
     with seeded(0):
         noise = balanced_noise(_DRAWS_FOR_ELBO, target.size, gaussian.mode)
     widths = noise.new_tensor(_WIDTHS)
@@ -159,7 +165,8 @@ def narrowed(target: Target, gaussian: Gaussian) -> Gaussian:
         return values.mean(-1) + target.size * width.log()
 
     elbos = [elbo(widths[0]) + 1 + target.size / 20]
-    for width in widths[1:]:
+    is_gaussian = peak is not None and (elbos[0] > peak[..., 0] - target.size / 2).all()
+    for width in () if is_gaussian else widths[1:]:
         elbos.append(elbo(width))
         if (elbos[-1] < elbos[-2]).all():
             break

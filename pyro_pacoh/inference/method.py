@@ -190,7 +190,9 @@ def check_fixed_target(method: Method, target: Target, point: Tensor, most: int)
             f'limit is {most:,}. Use method="svgd" or "vi".'
         )
     value, _ = finite_ascent(target.score, State.at(point), Schedule(1, 1.0))
-    if not math.isclose(value, target.score(point)[0].mean().item(), rel_tol=1e-5, abs_tol=1e-8):
+    if not math.isclose(
+        value, target.log_densities(point).mean().item(), rel_tol=1e-5, abs_tol=1e-8
+    ):
         raise ModelError(
             f"{name} needs a density that is the same each time, and this one is noisy. Remove "
             'the subsampling, or use method="svgd" or "vi".'

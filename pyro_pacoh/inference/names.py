@@ -7,6 +7,7 @@ from ..settings import check_choice, check_part, registered_classes
 from .corrected import CorrectedLaplace
 from .guides import as_method
 from .laplace import Laplace
+from .low_rank import LowRankLaplace
 from .map import MAP
 from .method import Method
 from .nuts import NUTS
@@ -15,7 +16,7 @@ from .vi import VI
 
 MethodLike = str | Method | Callable[..., Any]
 
-_METHODS = (MAP, VI, SVGD, NUTS, Laplace, CorrectedLaplace)
+_METHODS = (MAP, VI, SVGD, NUTS, Laplace, CorrectedLaplace, LowRankLaplace)
 
 
 def named_methods() -> dict[str, Callable[[], Method]]:

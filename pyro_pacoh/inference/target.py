@@ -1,7 +1,7 @@
 """The density that a method approximates."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from ..runtime.tracing import PyroModel, RunAt, RunTypical
 
 # Points of data, counted once for each u: the most in one call, and what a call's Python is worth.
 _POINTS_AT_ONCE, _POINTS_FOR_A_CALL = 2**16, 6000
+_POINTS_FOR_A_HESSIAN = 4_000_000
 
 
 class Points(NamedTuple):
@@ -56,6 +57,7 @@ class Target:
         jitter: how far from the centre a search starts, in units of the spread.
         vectorize: whether the model behind it runs under `vmap`.
         points: about how many points of data one evaluation reads.
+        on_a_sample: gives `log_joint` as estimated from about so many fixed points, if it can be.
     """
 
     log_joint: Callable[[Tensor], Tensor]
@@ -64,6 +66,7 @@ class Target:
     jitter: float = 0.1
     vectorize: bool = True
     points: int = 500
+    on_a_sample: Callable[[int], Callable[[Tensor], Tensor] | None] | None = None
 
     @classmethod
     def of(
@@ -145,6 +148,12 @@ class Target:
         """About how many evaluations of one row take the time of one of `count` more."""
         share = self.points / (self.points + _POINTS_FOR_A_CALL) if self.vectorize else 1
         return 1 + int(count * share)
+
+    def for_curvature(self, count: int) -> "Target":
+        """Itself, or if `count` evaluations would take long, an estimate fit for a Hessian."""
+        points = _POINTS_FOR_A_HESSIAN // max(1, count)
+        log_joint = self.on_a_sample and points < self.points and self.on_a_sample(points)
+        return replace(self, log_joint=log_joint, points=points) if log_joint else self
 
     def is_noisy(self) -> bool:
         """Whether the density differs from call to call."""

@@ -99,7 +99,8 @@ def train(
     is_over = state.step == schedule.steps or start.method.has_converged(state)
     paused = not is_over and waited < watch.patience
     result = reached(best if best_score > -math.inf and not paused else state)
-    _check_last_step(result, target, schedule)
+    if not start.method.stops_itself:  # a search has tried each point at which it stands
+        _check_last_step(result, target, schedule)
     return result
 
 

@@ -240,6 +240,11 @@ class Model(Settings, ABC):
         """What a task says about φ, unless the fit asks otherwise."""
         return PACOH()
 
+    @property
+    def needs_only_moments(self) -> bool:
+        """Whether ln Z depends on a task's rows (x, y) only through their mean and covariance."""
+        return False
+
     def for_tasks(self, phi: Sites, positions: Tensor) -> Sites:
         """φ as the training tasks at `positions` see it, for a model that keeps a part for each."""
         return phi

@@ -1,9 +1,11 @@
 """The settings of a fit that asks for none."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from ..inference.corrected import CorrectedLaplace
+from ..inference.low_rank import MOST_SMALL, LowRankLaplace
 from ..inference.method import Method
 from ..inference.nuts import NUTS
 from ..inference.svgd import SVGD
@@ -13,6 +15,8 @@ _USUAL_BATCHES = 16
 # Hyper-parameters, and work: for NUTS at once, and for a Gaussian with NUTS behind it.
 _FEW, _LITTLE_WORK = 30, 40_000
 _MANY, _WORK_TO_SAMPLE, _WORK_FOR_A_HESSIAN = 400, 200_000, 2e8
+# Levels that make a site large, and the work for a Hessian above which such sites are summarised.
+_MANY_LEVELS, _QUICK_HESSIAN = 30, 2e6
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Defaults:
         is_interpreted: whether people read φ itself, so that its means and spreads must be right.
         work: what the density on all tasks costs, in units of about 0.2 µs. It is infinite unless
             that density is smooth and has one mode. See `method`.
+        levels: the size of each site that holds the effects of pooled levels.
     """
 
     methods: tuple[Method, ...] = (SVGD(),)
@@ -42,11 +47,17 @@ class Defaults:
     is_interpreted: bool = False
     work: float = math.inf
     span: tuple[float, float] = (1.0, 1.0)
+    levels: Mapping[str, int] = field(default_factory=dict)
 
     def method(self, size: int) -> Method:
         """The method for `size` hyper-parameters, if a call asks for none and sets no schedule."""
         if self.is_interpreted and is_small(size, self.work):
             return NUTS()
+        large = {name: count for name, count in self.levels.items() if count > _MANY_LEVELS}
+        small, is_slow = size - sum(large.values()), size * self.work > _QUICK_HESSIAN
+        is_affordable = small <= MOST_SMALL and self.affords_a_gaussian(2 * small)
+        if large and is_affordable and (is_slow or size > _MANY):
+            return LowRankLaplace(sites=tuple(large))
         return CorrectedLaplace() if self.affords_a_gaussian(size) else self.methods[0]
 
     def affords_a_gaussian(self, size: int) -> bool:

@@ -22,6 +22,9 @@ Fidelity = Literal["exact", "noisy", "surrogate"]
 class Trainable(TaskModel, Protocol):
     """What an objective needs of a `Model`."""
 
+    @property
+    def needs_only_moments(self) -> bool: ...
+
     def for_tasks(self, phi: Sites, positions: Tensor) -> Sites: ...
 
     def default_solver(self) -> TaskSolver: ...

@@ -18,7 +18,9 @@ from ..runtime.isolation import seeded, validation
 from ..runtime.tracing import PyroModel, RunGiven, RunTypical, Sites
 from ..settings import check_count, check_positive
 from ..tasks import Batch, Tasks, group_by_size
-from .objectives import Objective, Trainable
+from .moments import condensed, rows_needed
+from .objectives import PACOH, Objective, Trainable
+from .solver import Exact
 from .temperatures import Temperatures
 
 
@@ -93,7 +95,18 @@ class MetaTarget:
 
     @cached_property
     def _all_tasks(self) -> tuple[Tensor, list[tuple[Batch, Tensor]]]:
-        return self._grouped(np.arange(len(self.tasks)))
+        positions, batches = self._grouped(np.arange(len(self.tasks)))
+        if self.points == len(self.tasks.x):
+            return positions, batches
+        rows, weights = zip(*batches, strict=True)
+        return positions, [(condensed(rows), torch.cat(weights))]
+
+    @cached_property
+    def points(self) -> int:
+        """The rows that a call on all tasks reads: fewer than theirs, if their moments will do."""
+        is_plain = self.objective == PACOH(Exact()) and self.temperatures.beta is None
+        needs_moments = is_plain and self.model.needs_only_moments
+        return rows_needed(self.tasks) if needs_moments else len(self.tasks.x)
 
     def _grouped(self, indices: np.ndarray) -> tuple[Tensor, list[tuple[Batch, Tensor]]]:
         """The positions of our share of `indices`, and its batches with their tasks' weights."""

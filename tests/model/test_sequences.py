@@ -237,6 +237,8 @@ def test_two_hundred_skewed_latents_against_quadrature():
         values.append(found.log_evidence.item())
         slopes.append(torch.autograd.grad(found.log_evidence, at)[0].item())
     assert np.mean(values) == pytest.approx(truth(0.3), abs=4 * stats.sem(values) + 0.05)
+    usual = model.default_solver().estimate(model, {"center": at}, batch, torch.ones(1))
+    assert 0 < truth(0.3) - usual.log_evidence.item() < 0.002 * 200  # the default is a bound
     slope = (truth(0.301) - truth(0.299)) / 0.002
     assert np.mean(slopes) == pytest.approx(slope, abs=4 * stats.sem(slopes))
 

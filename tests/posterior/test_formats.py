@@ -22,6 +22,7 @@ NEVER_SAVED = {
     "Adaptation.MinimisedBound",
     "Adaptation.SteinDescent",
     "Method.CorrectedLaplace",  # not before format 3
+    "Method.LowRankLaplace",
 }
 
 

@@ -47,6 +47,11 @@ class Pooling:
         """The hyper-prior of each column's spread, to be put under the key "pooled"."""
         return {column.name: {"scale": sizes.positive(0.3, 1.5)} for column in schema.pooled}
 
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The number of entries of each site of effects."""
+        return {self._site(i, "effects"): c.weight.numel() for i, c in self.surveyed.items()}
+
     def sample(self, phi: Sites, typical: Callable[[Tensor, Tensor], Typical]) -> Sites:
         """Pyro code for the effects, each (*latent_shape, levels), given the spreads in `phi`.
 
