@@ -14,7 +14,7 @@ import numpy as np
 import pyro.distributions as dist
 import torch
 from torch import Tensor
-from torch.distributions import Bernoulli, Categorical, Distribution
+from torch.distributions import Bernoulli, Categorical, Distribution, constraints
 
 from ..likelihoods.inflated import WithAtoms
 from ..likelihoods.tails import log_tail
@@ -80,6 +80,7 @@ class Components:
     def limits(self) -> Tensor:
         """The ends of the support, (2, *y_shape), where they are the same for all rows."""
         support = distributions.support(self._distributions[0])
+        support = constraints.unit_interval if support is constraints.boolean else support
         ends = [getattr(support, name, None) for name in ("lower_bound", "upper_bound")]
         ends = [e if isinstance(e, Real) else i for e, i in zip(ends, _NO_LIMITS, strict=True)]
         return torch.stack([self.in_data_units(torch.tensor(end)) for end in ends])
