@@ -45,23 +45,27 @@ class Scaling:
         """Standardise inputs and covariates if `x`, and targets if `y`, over all tasks.
 
         Images and classes are left alone. Indicators of categories are centred but not
-        stretched, so that a rare category does not become an outlier. Only measured values count.
+        stretched, so that a rare category does not become an outlier. Only measured values count,
+        and a row of weight below 1 only by that weight.
         """
 
         def measured(gaps: Tensor | None) -> Tensor | None:
             return None if gaps is None else gaps == 0
 
-        schema = tasks.schema
+        schema, of_rows, of_tasks = tasks.schema, None, None
+        if "weights" in tasks.extras:
+            of_rows = tasks.extras["weights"].numpy().clip(max=1)
+            of_tasks = np.bincount(tasks.owners, of_rows, len(tasks)).clip(max=1)
         inputs, targets, covariates = map(_unchanged, _shapes(schema))
         if x and len(tasks.x):
-            known = measured(tasks.task_extras.get("covariate_gaps"))
-            covariates = _moments(tasks.covariates, schema.covariates, CONSTANT_INPUT_SHARE, known)
+            known, share = measured(tasks.task_extras.get("covariate_gaps")), CONSTANT_INPUT_SHARE
+            covariates = _moments(tasks.covariates, schema.covariates, share, known, of_tasks)
             if not schema.image_shape:
                 known = measured(tasks.extras.get("gaps"))
-                inputs = _moments(tasks.x, schema.inputs, CONSTANT_INPUT_SHARE, known)
+                inputs = _moments(tasks.x, schema.inputs, share, known, of_rows)
         if y and len(tasks.y) and schema.classes is None:
             observed = tasks.extras.get("observed")
-            targets = _moments(tasks.y, schema.targets, CONSTANT_TARGET_SHARE, observed)
+            targets = _moments(tasks.y, schema.targets, CONSTANT_TARGET_SHARE, observed, of_rows)
         return cls(*inputs, *targets, *covariates)
 
     @classmethod
@@ -116,18 +120,25 @@ def _unchanged(shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
 
 
 def _moments(
-    values: Tensor, columns: tuple[Column, ...], share: float, known: Tensor | None
+    values: Tensor,
+    columns: tuple[Column, ...],
+    share: float,
+    known: Tensor | None,
+    weights: np.ndarray | None,
 ) -> tuple[Tensor, Tensor]:
     table = values.numpy().reshape(len(values), values[0].numel())
     indicator = [c.kind == "category" for c in columns for _ in range(c.width)]
     shift, scale = np.zeros(len(indicator)), np.ones(len(indicator))
     for i, numbers in enumerate(table.T):
+        own = weights
         if known is not None and (mask := known.numpy().reshape(table.shape)[:, i]).any():
-            numbers = numbers[mask]
+            numbers, own = numbers[mask], None if weights is None else weights[mask]
+        own = own if own is not None and own.any() else None
         # Dividing by a power of two is exact, and keeps the squares from overflowing.
         unit = np.ldexp(1.0, np.frexp(np.abs(numbers).max())[1] - 1)
         numbers = numbers / unit
-        mean, spread = numbers.mean(), numbers.std()
+        mean = np.average(numbers, weights=own)
+        spread = np.sqrt(np.average((numbers - mean) ** 2, weights=own))
         if spread <= 1e-14 * abs(mean):  # nothing but rounding
             mean, spread = numbers[0], share * abs(mean)
         shift[i] = mean * unit

@@ -7,6 +7,7 @@ import torch
 
 import pyro_pacoh as pacoh
 from pyro_pacoh import InputError, PacohWarning, Tasks
+from pyro_pacoh.tasks import Scaling
 from pyro_pacoh.tasks.imputation import Imputer
 
 QUICK = {"steps": 5, "seed": 0, "progress": False, "method": "map"}
@@ -74,6 +75,16 @@ def test_a_row_of_weight_zero_is_still_predicted_and_a_context_of_them_is_empty(
     cold = posterior.adapt(covariates=off["age"][:1]).predict(off).mean
     np.testing.assert_allclose(posterior.adapt(off).predict(off).mean, cold)
     np.testing.assert_allclose(posterior.predict(off, context=off)["mean"], cold)
+
+
+def test_a_rows_say_in_the_scaling_fades_with_its_weight():
+    clean = table().assign(n=1.0)
+    junk = clean[:9].assign(id=99, a=300.0, age=-500.0, y=-999.0, n=1e-15)
+    roles = {"task": "id", "x": "a", "y": "y", "covariates": "age", "weights": "n"}
+    found = Scaling.learn(Tasks.from_frame(pd.concat([junk, clean]), **roles))
+    scales = [found.x_scale.item(), found.y_scale.item(), found.covariate_scale.item()]
+    assert scales == pytest.approx(clean[["a", "y", "age"]].std(ddof=0).tolist())
+    assert found.y_shift.item() == pytest.approx(clean["y"].mean())
 
 
 def test_a_class_that_only_rows_of_weight_zero_have_is_none(tmp_path):
