@@ -1,12 +1,15 @@
-"""Time and memory as the data grow: python -m benchmarks.scale [steps] [tasks] [queries]
+"""Time and memory as the data grow: python -m benchmarks.scale [PART ...]
 
-Run one part at a time for its peak memory to be its own.
+The parts are tables, steps, queries, tasks and cores. Run one at a time for its peak memory to be
+its own.
 """
 
 import multiprocessing
+import os
 import resource
 import sys
 import tempfile
+import time
 import tracemalloc
 from functools import partial
 from pathlib import Path
@@ -17,10 +20,37 @@ import torch
 from torch.profiler import profile
 
 import pyro_pacoh as pacoh
-from benchmarks.speed import fit, library_target, seconds, step_times
+from pyro_pacoh.fitting import target_of
+from pyro_pacoh.inference.method import Schedule
 from pyro_pacoh.runtime.isolation import isolated
+from pyro_pacoh.tasks import Scaling, group_by_size
 
 COLUMNS = {"task": "task", "x": "x", "y": "y"}
+fit = partial(pacoh.fit, seed=0, progress=False)
+
+
+def seconds(function):
+    start = time.process_time()
+    function()
+    return time.process_time() - start
+
+
+def step_times(posterior, targets, rounds=7, steps=10):
+    """The median time of a whole step, with the method's update, for each target in turn."""
+    chain = posterior.chains[0]
+    schedule = Schedule(chain.state.step + steps, 1e-3)
+
+    def run(target):
+        return seconds(lambda: list(chain.method.iterate(target, schedule, chain.state, 0))) / steps
+
+    with isolated(0):
+        return np.median([[run(target) for target in targets] for _ in range(rounds)], 0)
+
+
+def library_target(posterior):
+    chain = posterior.chains[0]
+    with isolated(0):
+        return target_of(posterior.leading_fit, chain.method, (chain.centre, chain.spread))
 
 
 def table(count, size=10):
@@ -45,6 +75,36 @@ def allocated_megabytes(posterior):
         python = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     return (python + sum(max(0, e.self_cpu_memory_usage) for e in profiler.events())) / 1e6
+
+
+def tables():
+    """From a table to scaled batches, at ten times each of its sizes in turn."""
+
+    def prepare(frame, inputs):
+        roles = {"x": [*inputs, "kind"], "pooled": "level"}
+        tasks = pacoh.Tasks.from_frame(frame, **COLUMNS | roles)
+        scaling = Scaling.learn(tasks)
+        return [scaling.apply(tasks.batch(each)) for each in group_by_size(tasks.sizes, pad=True)]
+
+    usual = {"groups": 2400, "rows": 46, "columns": 8, "levels": 1000, "kinds": 5}
+    for larger in (None, *usual):
+        sizes = (size * (10 if name == larger else 1) for name, size in usual.items())
+        groups, rows, columns, levels, kinds = sizes
+        frame, rng = table(groups, rows).sample(frac=1, random_state=0), np.random.default_rng(0)
+        inputs = {f"x{i}": rng.normal(size=len(frame)) for i in range(columns)}
+        texts = {"level": levels, "kind": kinds}
+        texts = {name: rng.integers(count, size=len(frame)) for name, count in texts.items()}
+        frame = frame.assign(
+            **inputs, **{n: np.char.add("a", v.astype(str)) for n, v in texts.items()}
+        )
+        took = min(seconds(partial(prepare, frame, inputs)) for _ in range(3))
+        tracemalloc.start()
+        prepare(frame, inputs)
+        peak = tracemalloc.get_traced_memory()[1] / 1e6
+        tracemalloc.stop()
+        print(
+            f"Ten times the {larger}:" if larger else usual, f"{took:.2f} s, {peak:.0f} MB in NumPy"
+        )
 
 
 def steps():
@@ -95,7 +155,24 @@ def queries():
         )
 
 
+def cores():
+    """Wall time on all cores, the first time and again, against one core. Run it when idle."""
+    tasks = pacoh.datasets.Cauchy().tasks()
+
+    def wall(threads, model, **options):
+        torch.set_num_threads(threads)
+        start = time.perf_counter()
+        fit(model, tasks, **options)
+        torch.set_num_threads(1)
+        return f"{time.perf_counter() - start:.1f} s"
+
+    counts = os.cpu_count(), os.cpu_count(), 1
+    print("| four chains of `GP()` |", *(wall(n, pacoh.GP(), chains=4) + " |" for n in counts))
+    print("| `Auto()` | |", *(wall(n, pacoh.Auto()) + " |" for n in counts[1:]))
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    for part in sys.argv[1:] or ("steps", "queries", "tasks"):
-        {"steps": steps, "tasks": tasks, "queries": queries}[part]()
+    parts = {part.__name__: part for part in (tables, steps, queries, tasks, cores)}
+    for name in sys.argv[1:] or parts:
+        parts[name]()
