@@ -3,20 +3,23 @@
 Tables disagree on what 1 means: right-censored here, "below the limit" in pharmacometrics, and
 "the event was seen" in survival analysis. Under either of the last two, the rows that are said to
 lie above their value hold the lowest values of all. A valid table may have a few such rows, as
-early dropouts, so codes are refused only if the values also pile up, as they do at a limit.
+early dropouts, so codes are refused only if there are many, or if values pile up, as at a limit.
 """
 
 import numpy as np
 import pandas as pd
 from scipy.special import betaln
 
-from ..errors import InputError, warn
+from ..errors import InputError
 from .names import Locator
 
 # With fewer rows, chance alone could put the censored ones lowest.
 _FEWEST_CENSORED, _FEWEST_MEASURED = 3, 10
-# A table may mix a few limits, so that some measured values lie beyond the inner ones.
-_MOST_LIMITS, _MOST_OVERLAP = 3, 0.1
+# A table may mix limits, so that some measured values lie beyond the inner ones.
+_FEW_LIMITS, _MOST_OVERLAP, _MOST_OVERLAP_IF_RISING = 3, 0.1, 0.25
+_BELOW_ALL_LIMITS = 0.02  # the lowest limit may have censored no row
+# A pile has this many times the rows that rounding gives to a value.
+_PILE = 4
 _CHANCE = 1e-6
 
 
@@ -30,34 +33,54 @@ def check_censoring(
             continue
         # With this sign, a censored value is said to lie above its limit.
         limits, measured = (pd.Series(side * y[m], owners[m]) for m in (is_censored, is_measured))
-        found = (
+        marks = (
             f"Column {name!r} marks {len(limits):,} rows as {said}-censored, the first at "
-            f"{locate(int(is_censored.argmax()))}, but their values lie {lie} the measured ones."
+            f"{locate(int(is_censored.argmax()))}, but their values lie {lie}"
         )
-        recode = f"If the true values lie {lie} these limits, write {other!r} or {-side}."
+        if _is_end_of_study(limits, measured):
+            end = measured.max()
+            raise InputError(
+                f"{marks} {side * end:g}, where {(measured == end).sum():,} measured ones pile up, "
+                f"as at a limit. If the column marks the rows that were measured, swap 'none' and "
+                f"{said!r}. If not, and that value is a limit, mark its rows too."
+            )
         if _are_lower_limits(limits, measured) or _are_lower_limits_of_tasks(limits, measured):
             raise InputError(
-                f"{found} {recode} If the codes are right, such rows say almost nothing: leave "
-                "them out."
+                f"{marks} the measured ones. If the true values lie {lie} these limits, write "
+                f"{other!r} or {-side}. If the codes are right, such rows say almost nothing: "
+                "leave them out."
             )
-        if limits.max() >= measured.min():
-            continue
-        if measured.nunique() == 1:
-            raise InputError(
-                f"{found} Those all equal {side * measured.iloc[0]:g}, as at a limit. If the "
-                f"column marks the rows that were measured, swap 'none' and {said!r}."
-            )
-        if len(limits) >= _FEWEST_MEASURED:
-            warn(f"{found} {recode}")
+
+
+def _is_end_of_study(limits: pd.Series, measured: pd.Series) -> bool:
+    """Whether the highest value is a pile of measured rows, with hardly any censored one."""
+    end = measured.max()
+    at_end = (measured == end).sum()
+    # True zeros do pile up below a limit of detection.
+    if limits.max() > end or end == 0 or _PILE * (limits == end).sum() >= at_end:
+        return False
+    others = np.unique(np.concatenate([limits, measured]), return_counts=True)[1][:-1]
+    is_pile = len(others) and at_end >= max(_FEWEST_MEASURED, _PILE * np.mean(others[-5:]))
+    return bool(is_pile or at_end == len(measured))
 
 
 def _are_lower_limits(limits: pd.Series, measured: pd.Series) -> bool:
-    """Whether the censored rows share a few values, from which the measured ones begin."""
-    if limits.nunique() > min(_MOST_LIMITS, len(limits) // _FEWEST_CENSORED):
+    """Whether the measured values begin where the censored ones end, or share a few values."""
+    ascending, distinct = np.sort(measured), limits.nunique()
+    if limits.max() < ascending[0] and len(limits) >= _FEWEST_MEASURED:
+        return True
+    # Rounding alone makes rows share values, as it does the measured ones.
+    if len(limits) / distinct < max(_FEWEST_CENSORED, len(measured) / measured.nunique()):
         return False
-    ascending = np.sort(measured)
     below = sum(np.searchsorted(ascending, limits, side) for side in ("left", "right")) / 2
-    return bool(limits.min() <= ascending[0] and np.mean(below) <= _MOST_OVERLAP * len(measured))
+    overlap = np.mean(below) / len(measured)
+    # More values lie below a higher limit, whereas fewer last until a later dropout.
+    if limits.mean() > limits.unique().mean() and distinct > 1:
+        is_lowest = limits.min() <= np.quantile(ascending, _BELOW_ALL_LIMITS)
+        return bool(is_lowest and overlap <= _MOST_OVERLAP_IF_RISING)
+    return bool(
+        limits.min() <= ascending[0] and distinct <= _FEW_LIMITS and overlap <= _MOST_OVERLAP
+    )
 
 
 def _are_lower_limits_of_tasks(limits: pd.Series, measured: pd.Series) -> bool:

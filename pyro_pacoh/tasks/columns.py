@@ -1,7 +1,7 @@
 """How one column of a table becomes numbers, and how the numbers become its values again."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, compress
 from typing import Any, Literal
 
@@ -91,6 +91,10 @@ class Column:
             )
         ordered = target and declared and bool(values.cat.ordered)
         return cls(name, "class" if target else kind, tuple(map(storable, levels)), ordered=ordered)
+
+    def from_new_year(self) -> "Column":
+        """With dates counted from 1 January, so that a saved prior lacks the earliest one."""
+        return replace(self, origin=f"{self.origin[:4]}-01-01T00:00:00") if self.origin else self
 
     @property
     def feature_names(self) -> tuple[str, ...]:

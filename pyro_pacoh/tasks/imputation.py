@@ -24,7 +24,7 @@ class Imputer:
 
     Attributes:
         linked: the features that `correlation` is among. The others are independent.
-        fillers: a measured value of each target, which an unmeasured one holds.
+        fillers: a possible value of each target, which an unmeasured one holds.
     """
 
     mean: tuple[float, ...]
@@ -51,13 +51,12 @@ class Imputer:
         # A gap is marked by a positive spread, so a constant column needs one too.
         stddev = np.where(varies, stddev, 1e-6 * np.maximum(np.abs(mean), 1))
         correlation = covariance / np.outer(spread, spread)
-        fillers = np.nanquantile(y, 0.5, axis=0, method="lower")
         return cls(
             tuple(mean.tolist()),
             tuple(stddev.tolist()),
             tuple(linked.tolist()),
             tuple(map(tuple, correlation.tolist())),
-            tuple(fillers.tolist()),
+            tuple(_filler(values[~np.isnan(values)]) for values in y.T),
         )
 
     def __call__(
@@ -108,6 +107,15 @@ def _with_a_value(table: np.ndarray, value: float) -> np.ndarray:
     if not len(table):
         return np.full((1, table.shape[1]), value)
     return np.where(np.isnan(table).all(0), value, table)
+
+
+def _filler(values: np.ndarray) -> float:
+    """The median, rounded as far as the quartiles allow if it is one row's own: it is saved."""
+    low, median, high = np.quantile(values, [0.25, 0.5, 0.75], method="lower").tolist()
+    if np.count_nonzero(values == median) > 1:
+        return median
+    rounded = (float(f"{median:.{digits}g}") for digits in range(1, 18))
+    return next(value for value in rounded if low <= value <= high)
 
 
 def _em(z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -61,9 +61,12 @@ def _learn_schema(frame: pd.DataFrame, roles: Roles, keep_missing: bool) -> Sche
         owners, _ = group(frame, roles.task, locate)
         pooled = tuple(learn_pooled(name, column(frame, name), owners) for name in roles.pooled)
     return Schema(
-        tuple(replace(c, since_start=c.name in roles.since_start) for c in inputs),
+        tuple(
+            replace(c.from_new_year(), since_start=True) if c.name in roles.since_start else c
+            for c in inputs
+        ),
         learn_columns(frame, roles.y, locate, target=True),
-        covariates,
+        tuple(c.from_new_year() for c in covariates),
         ", ".join(roles.task),
         measures=tuple(roles.measures.items()),
         pooled=pooled,
@@ -213,4 +216,5 @@ def _covariates(
         if not keep_missing or is_missing(values).all():
             refuse_missing(name, values, locate, "leave out that task, or pass keep_missing=True")
     columns = _learn(frame, locate, anonymous=_lacks_names(part, "covariate"))
+    columns = tuple(c.from_new_year() for c in columns)
     return columns, encode_columns(columns, frame, locate, gaps=True)

@@ -6,11 +6,12 @@ import pytest
 import torch
 
 import pyro_pacoh as pacoh
-from pyro_pacoh import InputError, PacohWarning, Tasks
+from pyro_pacoh import InputError, Tasks
 from pyro_pacoh.tasks import Scaling
 from pyro_pacoh.tasks.imputation import Imputer
 
 QUICK = {"steps": 5, "seed": 0, "progress": False, "method": "map"}
+DAYS = pd.Timedelta(days=40)
 pytestmark = pytest.mark.filterwarnings("ignore::pyro_pacoh.errors.ApproximationWarning")
 
 
@@ -74,7 +75,7 @@ def test_a_row_of_weight_zero_is_still_predicted_and_a_context_of_them_is_empty(
     posterior, off = pacoh.fit(pacoh.Linear(), tasks, **QUICK), frame[:5].assign(n=0)
     cold = posterior.adapt(covariates=off["age"][:1]).predict(off).mean
     np.testing.assert_allclose(posterior.adapt(off).predict(off).mean, cold)
-    np.testing.assert_allclose(posterior.predict(off, context=off)["mean"], cold)
+    np.testing.assert_allclose(posterior.predict(off, context=off, cold_start=True)["mean"], cold)
 
 
 def test_a_rows_say_in_the_scaling_fades_with_its_weight():
@@ -220,7 +221,36 @@ def test_survival_tables_with_dropouts_are_taken(count, unit):
         assert censored(np.arange(count) // 3, time, sides).extras["censored"].sum() == sides.sum()
 
 
-def test_many_different_limits_below_all_measured_values_are_ambiguous():
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("coding", ["many limits", "readings kept", "events, with dropouts"])
+def test_other_tables_with_foreign_codes_are_refused_and_recoded_taken(coding, seed):
+    rng, owners = np.random.default_rng(seed), np.arange(300) // 5
+    value = rng.lognormal(size=300)
+    if coding == "events, with dropouts":
+        end = rng.exponential(8, 300).clip(max=2)
+        y, foreign, right = np.minimum(value, end).round(2), value < end, value >= end
+    else:
+        limit = rng.choice([0.2, 0.3, 0.4, 0.5, 0.6, 0.8], 300) if coding == "many limits" else 0.5
+        y = np.maximum(value, limit) if coding == "many limits" else value
+        foreign, right = value < limit, -1 * (value < limit)
+    assert censored(owners, y, right).extras["censored"].any()
+    with pytest.raises(InputError, match="'cens' marks"):
+        censored(owners, y, foreign)
+
+
+def test_true_zeros_may_lie_below_a_limit_of_detection():
     owners, y, _ = decays()
-    with pytest.warns(PacohWarning, match="right-censored"):
-        censored(owners, y, y < 1.5)
+    y[::6] = 0
+    is_low = (y != 0) & (y < 1.5)
+    assert censored(owners, np.where(is_low, 1.5, y), -1 * is_low).extras["censored"].any()
+
+
+def test_a_schema_holds_no_tasks_date_and_no_rows_target():
+    frame = table().assign(y=lambda rows: 60 + 9 * rows["a"], day=lambda rows: rows["day"] + DAYS)
+    frame["born"] = pd.Timestamp("1933-06-11") + frame["id"] * DAYS
+    roles = {"task": "id", "x": "day", "y": "y", "covariates": "born", "since_start": "day"}
+    tasks = Tasks.from_frame(frame, **roles, keep_missing=True)
+    dates = (*tasks.schema.inputs, *tasks.schema.covariates)
+    assert [c.origin[:10] for c in dates] == ["2020-01-01", "1933-01-01"]
+    assert tasks.schema.imputer.fillers == (60,)
+    assert (tasks.to_frame()[["born", "day"]] == frame[["born", "day"]]).all(axis=None)

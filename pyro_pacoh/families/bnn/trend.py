@@ -66,6 +66,9 @@ def first_look(response: Response, tasks: Tasks) -> dict[str, Tensor]:
     if response.noise_size and not tasks.schema.image_shape:
         most = math.ceil(_MOST_NUMBERS / max(1, tasks.schema.x_shape[0]))
         points = spaced(len(tasks.y), most)
+        if "weights" in tasks.extras:  # a row is looked at about as often as it counts, up to once
+            say = tasks.extras["weights"].numpy().clip(max=1).cumsum()
+            points = np.unique(say.searchsorted((points + 0.5) * say[-1] / len(say)))
         owners = np.searchsorted(tasks.offsets, points, side="right") - 1
         x, y = tasks.x[points][:, None], tasks.y[points][:, None]
         x, y, _, covariates, _ = response.data.scaling.apply(
