@@ -28,6 +28,6 @@ class Draws(Method):
 
     def _refusal(self) -> InputError:
         return InputError(
-            f"A file cannot hold the code of {self.source}, so this fit has only draws from it. "
-            "Pass it again: load(path, method=...)."
+            f"The file holds only draws from {self.source}. If that is your own code, pass it "
+            "again: load(path, method=...). If its state described single tasks, fit again."
         )

@@ -13,9 +13,12 @@ from torch import Tensor
 from ..errors import FormatError, InputError, ModelError, PacohError, ReliabilityWarning, warn
 from ..inference.approximation import Approximation
 from ..inference.draws import Draws
+from ..inference.map import MAP
 from ..inference.method import Method, State
 from ..inference.names import MethodLike, method_named
+from ..inference.svgd import SVGD
 from ..inference.target import Latents, frame_of
+from ..inference.vi import VI
 from ..model.base import Model
 from ..model.capabilities import Capabilities
 from ..model.data import DataSpec
@@ -31,6 +34,7 @@ from .calibration import Calibration
 from .fit import Fit
 from .overlaps import Seen
 from .posterior import Posterior, Reference, Stacking
+from .privacy import restricted, shared_levels
 from .support import Support
 from .training import Training
 from .upgrade import upgrade
@@ -50,12 +54,13 @@ Parts = tuple[dict[str, Any], dict[str, Any]]
 def save(posterior: Posterior, path: str | os.PathLike[str]) -> None:
     """See `HyperPosterior.save`."""
     members, arrays = [], {"weights": posterior.shares, "limits": posterior.support.limits}
+    masks = shared_levels(posterior.leading_fit)
     for i, (name, fit) in enumerate(posterior.fits.items()):
-        member, own = _parts(fit)
+        member, own = _parts(fit, masks)
         members.append({"name": name} | member)
         arrays |= within(f"members/{i}", own)
     training = posterior.training
-    if _drop_idle_levels(members):
+    if not all(mask.all() for mask in masks):
         training = replace(training, digest=None)  # it counts on the levels' numbers
     arrays |= within("extents", training.extents) | within("effects", posterior.saved_effects)
     manifest = {
@@ -92,25 +97,10 @@ def _besides(record: Any, *names: str) -> dict[str, Any]:
     }
 
 
-def _drop_idle_levels(members: list[dict[str, Any]]) -> bool:
-    """Leave out the labels of pooled levels that have no effects of their own, and say if any were.
-
-    Each of those lies within one task, so its label may be a person's, and no prediction needs it.
-    """
-    sites, dropped = [{name for name, _ in each["sites"]} for each in members], False
-    for i, column in enumerate(members[0]["schema"]["pooled"]):
-        scale, effects = (f"pooled.{column['name']}.{part}" for part in ("scale", "effects"))
-        if column["levels"] and all(scale in own and effects not in own for own in sites):
-            dropped = True
-            for member in members:
-                member["schema"]["pooled"][i]["levels"] = []
-    return dropped
-
-
-def _parts(fit: Fit) -> Parts:
-    model, data = fit.model, fit.model.data
-    size, shared = fit.priors.shape[-1], _shared_size(fit)
-    chains = [_savable(chain, shared < size) for chain in fit.chains]
+def _parts(fit: Fit, masks: list[np.ndarray]) -> Parts:
+    size, (fit, kept) = fit.priors.shape[-1], restricted(fit, masks)
+    kept, model, data = kept[: _shared_size(fit)], fit.model, fit.model.data
+    chains = [_savable(chain, len(kept) < size) for chain in fit.chains]
     statistics = data.statistics.flattened()
     tensors = {name: each for name, each in statistics.items() if isinstance(each, Tensor)}
     try:
@@ -132,18 +122,18 @@ def _parts(fit: Fit) -> Parts:
         "method": encode(chains[0].method),
         "steps": [chain.state.step for chain in chains],
     }
-    vectors = {"priors": fit.priors, "centre": chains[0].centre, "spread": chains[0].spread}
+    vectors = {"centre": chains[0].centre, "spread": chains[0].spread}
     arrays = within("statistics", tensors)
     for i, (chain, own) in enumerate(zip(chains, fit.chains, strict=True)):
         vectors |= within(f"chains/{i}", _state(chain))
         arrays |= within(f"history/{i}", chain.history)
         if chain.state.tuning is not None:
             arrays[f"chains/{i}/tuning"] = chain.state.tuning
-        if shared == size and (chain is not own or fit.own_states):
+        if len(kept) == size and (chain is not own or fit.own_states):
             arrays |= within(f"own_method/{i}", fit.own_states[i] if chain is own else _state(own))
-    if shared < size:
-        vectors = {name: each[..., :shared] for name, each in vectors.items()}
-    return manifest, arrays | vectors
+    if len(kept) < size:
+        vectors = {name: each[..., kept] for name, each in vectors.items()}
+    return manifest, arrays | vectors | {"priors": fit.priors[:, : len(kept)]}
 
 
 def _state(chain: Approximation) -> dict[str, Tensor]:
@@ -380,10 +370,10 @@ def _with_method(fit: Fit, method: Method) -> Fit:
 def _savable(chain: Approximation, is_cut: bool) -> Approximation:
     """The chain, or else draws from its result.
 
-    A file cannot hold a method's code, nor, if φ `is_cut`, a state that does not line up with φ.
+    A file cannot hold a method's code, nor, if φ `is_cut`, a state that links coordinates.
     """
     state = chain.state
-    lines_up = state.tuning is None and state.parameters.shape[-1] == chain.centre.shape[-1]
+    lines_up = state.tuning is None and isinstance(chain.method, MAP | SVGD | VI)
     if _encoded_or_none(chain.method) is not None and (lines_up or not is_cut):
         return chain
     with isolated(0):

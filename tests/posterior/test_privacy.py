@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 import pyro_pacoh as pacoh
 from pyro_pacoh.cli import main
 from pyro_pacoh.inference import method
+from pyro_pacoh.posterior import storage
 from tests.posterior.saved_priors import FOLDER
 
 QUICK = {"steps": 3, "seed": 0, "progress": False}
@@ -83,16 +84,48 @@ def test_a_file_does_not_grow_with_the_tasks_and_has_no_label(kind, tmp_path):
     assert loaded.with_tasks(posterior.tasks).tasks is not None
 
 
-def test_a_level_that_one_task_has_does_not_give_its_covariates_away(tmp_path):
-    frame = patients(7).assign(ward=lambda f: f.index // 15, age=lambda f: 20 + (f.index // 5) ** 2)
-    tasks = pacoh.Tasks.from_frame(frame, **ROLES, covariates="age", pooled="ward")
-    posterior = pacoh.fit(pacoh.Linear(), tasks, "map", **QUICK)
-    posterior.save(tmp_path / "prior")
-    scaling = posterior.model.data.scaling
-    secret = ((frame["age"].iloc[-1] - scaling.covariate_shift) / scaling.covariate_scale).item()
-    with zipfile.ZipFile(tmp_path / "prior") as file:
-        arrays = [np.load(file.open(name)) for name in file.namelist() if name.endswith(".npy")]
-    assert not any(np.isclose(each, secret).any() for each in arrays)
+def households(count):
+    """One couple, a ward for each third patient, and a sample for each row."""
+    frame = patients(count).assign(ward=lambda f: f.index // 5 % 3, eye=lambda f: f.week % 2)
+    house = frame["id"].where(frame.index >= 10, "the couple's")
+    return frame.assign(house=house, sample="Jane's " + frame.index.astype(str))
+
+
+@pytest.mark.parametrize(
+    ("model", "method", "roles"),
+    [
+        (pacoh.Linear(), "map", {"pooled": ["ward", "house"]}),
+        (pacoh.Linear(), "laplace", {"pooled": ["house", "sample"]}),
+        (pacoh.GP(network=pacoh.kernels.Network((2,))), "vi", {"pooled": "house"}),
+        (pacoh.Linear(), "svgd", {"task": ["id", "eye"], "pooled": ["id", "ward"]}),
+    ],
+)
+def test_only_levels_that_tasks_share_are_saved(model, method, roles, tmp_path):
+    found = []
+    for count in (6, 12):
+        tasks = pacoh.Tasks.from_frame(households(count), **ROLES | roles)
+        posterior = pacoh.fit(model, tasks, method, **QUICK)
+        storage.save(posterior, tmp_path / "prior")  # without the effects, which take long
+        found.append(contents(tmp_path / "prior"))
+    (small, _), (large, text) = found
+    assert "Jane" not in text
+    assert {n: s for n, s in small.items() if "history" not in n}.items() <= large.items()
+    new = households(2).assign(id="new", sample="new")[:5]
+    asked, known = new[new["week"] >= 2], new[new["week"] < 2]
+    loaded = pacoh.load(tmp_path / "prior")
+    pd.testing.assert_frame_equal(loaded.predict(asked, known), posterior.predict(asked, known))
+    assert loaded.with_tasks(tasks).summary().index[0] == posterior.summary().index[0]
+
+
+def test_a_checkpoint_without_some_levels_resumes(tmp_path):
+    tasks = pacoh.Tasks.from_frame(households(9), **ROLES, pooled=["ward", "house"])
+    options = QUICK | {"steps": 150}
+    pacoh.fit(pacoh.Linear(), tasks, "map", stop_after=20, checkpoint=tmp_path / "prior", **options)
+    with pytest.warns(pacoh.ReliabilityWarning, match="never finished"):
+        resumed = pacoh.load(tmp_path / "prior").resume(tasks, progress=False)
+    whole = pacoh.fit(pacoh.Linear(), tasks, "map", **options)
+    noise = [each.phis["likelihood.noise"].item() for each in (resumed, whole)]
+    assert noise[0] == pytest.approx(noise[1], rel=0.1)
 
 
 def test_neither_a_checkpoint_nor_a_mixture_depends_on_the_labels(tmp_path):

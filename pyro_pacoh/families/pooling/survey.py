@@ -4,7 +4,9 @@ These figures only choose the coordinates in which the effects are searched for.
 slow a fit down, and leave the posterior as it is.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +23,7 @@ _NEARLY_NESTED = 0.8  # the share of rows that are in the commonest parent of th
 _FIXED_SCALE = 10.0
 _ROUNDS = 5
 _TINY = 1e-12
+_ROWS = ("inputs", "covariates")  # the fields of `Levels` that have a row for each level
 
 # From f, or None at first, to Gaussian observations of it and their weights, each (N, k).
 Working = Callable[[Tensor | None], tuple[Tensor, Tensor]]
@@ -142,8 +145,6 @@ def survey(
     for place, i in enumerate(order):
         groups = members[i] if linear else sparse.csr_array(np.ones((len(x), 1)))
         rows = (groups.T @ (shares[:, None] * table)) / (groups.T @ shares + _TINY)[:, None]
-        if linear:  # these are saved, and those of a level with one task would be that task's
-            rows[(cells[i] > 0).sum(0) == 1] = shares @ table / shares.sum()
         fitted[i] = shaped(rows @ fixed) * linear
         counts = map(shaped, _counts(tasks, members[i], weights))
         inputs, described = torch.from_numpy(rows[:, 1:].copy()).tensor_split([x.shape[1]], 1)
@@ -176,6 +177,32 @@ def saved_levels(statistics: Statistics) -> dict[int, Levels]:
         i: Levels._make([*(saved[f"{i}/{name}"] for name in Levels._fields[:-1]), parent])
         for i, parent in statistics.pooled
     }
+
+
+def with_levels(data: DataSpec, masks: Sequence[np.ndarray]) -> DataSpec:
+    """The same data with only some levels of each pooled column."""
+    columns = tuple(
+        replace(column, levels=tuple(compress(column.levels, mask)))
+        for column, mask in zip(data.schema.pooled, masks, strict=True)
+    )
+    saved, pooled = {}, []
+    for i, column in saved_levels(data.statistics).items():
+        if not masks[i].any():
+            continue
+        mask, parent = torch.from_numpy(masks[i]), column.parent
+        parts = {
+            name: (part[mask] if len(part) > 1 else part) if name in _ROWS else part[..., mask]
+            for name, part in zip(Levels._fields[:-2], column, strict=False)
+        }
+        above = torch.from_numpy(masks[parent]).to(column.parents.device)
+        if parent >= 0 and above[column.parents[mask]].all():
+            parts["parents"] = (above.cumsum(0) - 1)[column.parents[mask]]
+        else:
+            parts["parents"], parent = column.parents[:0], -1
+        saved |= {f"{i}/{name}": part for name, part in parts.items()}
+        pooled.append((i, parent))
+    data = replace(data, schema=replace(data.schema, pooled=columns))
+    return data.with_statistics(pooled=tuple(pooled), pooled_levels=saved)
 
 
 def _indicators(levels: np.ndarray, count: int) -> sparse.csr_array:
