@@ -1,3 +1,4 @@
+from . import additive as additive
 from . import baselines as baselines
 from . import bounds as bounds
 from . import datasets as datasets

@@ -22,8 +22,8 @@ import torch
 
 import pyro_pacoh as pacoh
 from pyro_pacoh import settings
-from pyro_pacoh.auto.members import Trainer
-from pyro_pacoh.auto.running import trained
+from pyro_pacoh.auto.members import Member, Trainer
+from pyro_pacoh.auto.running import Contest
 from pyro_pacoh.fitting.chains import Options
 from pyro_pacoh.runtime import jobs, pickling
 from pyro_pacoh.runtime.jobs import finished, run_jobs
@@ -229,11 +229,12 @@ def test_a_member_that_fails_only_in_a_worker_is_not_lost(all_but_the_first_else
     def plan(name, _):
         if os.getpid() != home:
             raise pacoh.InputError("Only the caller has registered that method.")
-        yield name
+        yield Member(name, None, None)
 
     plans = {name: partial(plan, name) for name in "ab"}
-    trainer = Trainer(None, None, None)
-    assert trained(plans, trainer, Options(progress=False)) == (["a", "b"], [], False)
+    contest = Contest(Trainer(*[None] * 6), Options(progress=False))
+    contest.run(plans, "members")
+    assert ([each.name for each in contest.members], contest.notes) == (["a", "b"], [])
 
 
 def test_what_workers_have_finished_comes_before_a_job_that_ends_later(two_cores, tmp_path):

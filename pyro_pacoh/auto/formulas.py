@@ -1,14 +1,19 @@
 """The members' models, written from the reading of a table."""
 
+import math
 from dataclasses import dataclass, replace
+from itertools import combinations
+
+import numpy as np
 
 from ..families import kernels
 from ..families.additive import Additive, Factor, Scaled, Serial, Varying
-from ..families.terms import Term, Wave
+from ..families.terms import Basis, Curve, Line, Shocks, Term, Trend, Walk, Wave
 from ..families.transformed import AdditiveGP, Logarithm, TransformedGP
-from ..likelihoods import Likelihood
+from ..families.unseen import Beyond, Future
 from .inputs import Input
 from .reading import Reading
+from .time import usual_step
 
 Terms = tuple[Term, ...]
 
@@ -22,6 +27,8 @@ SITES = {
 }
 _WIDEST_TO_CROSS = 6
 _HARMONICS = 4
+_MOST_KNOTS = {"trend": 16, "walk": 48, "dates": 160}
+_MEMORY = 1.5  # of the shared trend, in standard deviations of time
 
 
 @dataclass(frozen=True)
@@ -35,10 +42,10 @@ class Formula:
         clock: how the speed of serial departures changes.
         smooth: positions of inputs in which tasks depart smoothly, besides the axis.
         task_scale: as in `GP`. It gives heavy tails, but lets the quiet tasks decide the mean.
+        is_multiplicative: whether an amount keeps near its logarithm, or learns its knee.
     """
 
     reading: Reading
-    likelihood: Likelihood
     mean: Terms
     varying: Terms
     factor: Terms = ()
@@ -47,38 +54,78 @@ class Formula:
     clock: Terms = ()
     smooth: tuple[int, ...] = ()
     task_scale: bool = False
+    is_multiplicative: bool = True
 
-    def model(self) -> AdditiveGP:
-        """The Pyro model."""
-        kernel: kernels.Kernel = Varying(self.varying)
+    def model(self, last: float | None = None) -> AdditiveGP:
+        """The Pyro model, for a mean that is learned from the times up to `last`, or from all."""
+        model = self.within_range()
+        return replace(model, kernel=sum(self.unseen(last), model.kernel))
+
+    def within_range(self) -> AdditiveGP:
+        """The same on the training rows, where `unseen` adds nothing."""
+        kernel: kernels.Kernel = Varying(self.varying, tied=True)
         if axis := self.reading.axis:
-            kernel += Serial(axis.position, float(axis.values.min()), _additive(self.clock))
+            is_trend = self.reading.is_time and not self.clock
+            kernel += Serial(
+                axis.position, float(axis.values.min()), _additive(self.clock), is_trend
+            )
         if self.smooth:
             kernel += kernels.Columns(kernels.SquaredExponential(amplitude=0.1), self.smooth)
         if self.factor:
             kernel += Factor(Additive(self.factor))
-        if self.amplitude:
-            kernel = Scaled(kernel, Additive(self.amplitude))
+        kernel = Scaled(kernel, Additive(self.amplitude)) if self.amplitude else kernel
+        target = self.reading.target
         return AdditiveGP(
             Additive(self.mean),
             kernel,
-            self.likelihood,
+            target.multiplicative if self.is_multiplicative else target.likelihood,
             network=None,
             log_noise=_additive(self.noise),
             task_scale=self.task_scale,
             logarithms=_logarithms(self.reading),
         )
 
+    def unseen(self, last: float | None = None) -> list[kernels.Kernel]:
+        """What the mean may do outside the inputs' range, judged by what it does inside."""
+        reading, axis = self.reading, self.reading.axis
+        alone = [(term.bases[0], term.scale) for term in self.mean if len(term.bases) == 1]
+
+        def scale(kind: type[Line | Curve | Walk | Trend | Shocks], each: Input) -> float:
+            own = (
+                s
+                for basis, s in alone
+                if isinstance(basis, kind) and basis.position == each.position
+            )
+            return math.hypot(*own)
+
+        found: list[kernels.Kernel] = []
+        if axis and reading.is_even:
+            last = float(axis.values.max()) if last is None else last
+            walk, trend, shocks = (scale(kind, axis) for kind in (Walk, Trend, Shocks))
+            step = usual_step(axis.values)
+            found.append(Future(axis.position, last, step, walk, trend, _MEMORY, shocks))
+        ranges = [
+            (
+                each.position,
+                float(each.values.min()),
+                math.inf if each is axis and reading.is_even else float(each.values.max()),
+                math.hypot(scale(Line, each) / 4, scale(Curve, each), scale(Trend, each)),
+            )
+            for each in reading.inputs
+            if each.distinct and not each.is_covariate
+        ]
+        return found + [Beyond(*zip(*ranges, strict=True))] * bool(ranges)
+
 
 def mixed(reading: Reading) -> Formula:
-    """Fixed lines, a curve along the axis, a varying intercept and slope, serial correlation."""
-    mean = [_constant(1.5), *(_line(each, 0.7) for each in reading.inputs)]
+    """Fixed lines, a course in time, a varying intercept and slope, and serial correlation."""
+    mean = _lines(reading)
     if not (axis := reading.axis):
-        return Formula(reading, reading.target.multiplicative, tuple(mean), (_constant(0.35),))
-    mean += _curves(axis, 0.4, detail=True)
+        return Formula(reading, tuple(mean), (_constant(0.35),))
+    mean += _course(reading, axis)
     mean += [_crossed(_line(axis), each) for each in _crossable(reading) if each.is_covariate]
     varying, factor = (_constant(0.35), _line(axis, 0.1)), (_constant(0.3), _line(axis, 0.15))
-    return Formula(reading, reading.target.multiplicative, tuple(mean), varying, factor)
+    return Formula(reading, tuple(mean), varying, factor)
 
 
 def additive(reading: Reading) -> Formula:
@@ -86,12 +133,16 @@ def additive(reading: Reading) -> Formula:
     axis, detailed = reading.axis, reading.detailed
     rows = [each for each in detailed if not each.is_covariate]
     narrow = [each for each in rows if each.column.width <= _WIDEST_TO_CROSS]
-    mean = [_constant(1.5), *(_line(each, 0.7) for each in reading.inputs)]
+    mean = _lines(reading)
     numbers = [each for each in rows if each.distinct > 4]
     is_surface = len(numbers) > 1 and not reading.is_time
     pair = numbers if is_surface and len(numbers) == 2 else []
     for each in detailed:
-        mean += _curves(each, 0.4, detail=True) if each in (axis, *pair) else _curves(each, 0.15)
+        if each is axis:
+            mean += _course(reading, each)
+        else:
+            mean += _curves(each, 0.4, detail=True) if each in pair else _curves(each, 0.15)
+    mean += [_crossed(_line(a), b, 0.05) for a, b in combinations(_crossable(reading), 2)]
     if axis:
         for each in _crossable(reading):
             bent = _curves(axis, 0.1) if axis.distinct > 4 else []
@@ -104,7 +155,6 @@ def additive(reading: Reading) -> Formula:
 
     formula = Formula(
         reading,
-        reading.target.likelihood,
         tuple(mean),
         varying=(_constant(0.35), *(_line(i, 0.1 if i is axis else 0.1 / len(rows)) for i in rows)),
         factor=(_constant(0.3), *(_line(each, 0.15) for each in narrow), *along(0.1)),
@@ -112,8 +162,9 @@ def additive(reading: Reading) -> Formula:
         amplitude=(*(_line(each, 0.2) for each in narrow), *along(0.3)),
         clock=tuple(along(0.25)) if axis and axis.distinct > 3 else (),
         smooth=tuple(each.position for each in numbers) * is_surface,
+        is_multiplicative=False,
     )
-    return _with_cycle(formula)
+    return _with_cycles(formula)
 
 
 def scaled(reading: Reading) -> Formula:
@@ -123,8 +174,8 @@ def scaled(reading: Reading) -> Formula:
 
 
 def periodic(reading: Reading) -> Formula:
-    """`mixed`, with the cycle."""
-    return _with_cycle(mixed(reading))
+    """`mixed`, with the cycles."""
+    return _with_cycles(mixed(reading))
 
 
 def network(reading: Reading) -> TransformedGP:
@@ -132,20 +183,50 @@ def network(reading: Reading) -> TransformedGP:
     return TransformedGP(likelihood=reading.target.likelihood, logarithms=_logarithms(reading))
 
 
-def _with_cycle(formula: Formula) -> Formula:
-    """If there is a period: a common cycle in place of the fine curve, and one for each task."""
-    axis, period = formula.reading.axis, formula.reading.period
-    if not (axis and period):
-        return formula
+# From the cheapest on, so that a time budget cuts the dearest.
+FORMULAS = {"mixed": mixed, "periodic": periodic, "scaled": scaled, "additive": additive}
 
-    def waves(scale: float) -> Terms:
-        return tuple(
-            Term(f"wave{k}({axis.name})", (Wave(axis.position, period / k),), scale / k**2)
+
+def _course(reading: Reading, axis: Input) -> list[Term]:
+    """What all tasks share along the axis: in even time a process, and otherwise a curve."""
+    values = np.unique(axis.values)
+    is_shared = reading.is_time and 3 * len(values) <= len(axis.values)
+
+    def knots(name: str) -> tuple[float, ...]:
+        count = min(len(values), _MOST_KNOTS[name])
+        if is_shared and count == len(values):
+            return tuple(values.tolist())
+        return tuple(np.linspace(values[0], values[-1], count).tolist())
+
+    bases: dict[str, tuple[Basis, float]] = {}
+    if reading.is_even:
+        bases["trend"] = Trend(axis.position, knots("trend"), _MEMORY), 0.2
+        bases["walk"] = Walk(axis.position, knots("walk")), 0.1
+    if is_shared and len(values) > 3:
+        bases["dates"] = Shocks(axis.position, knots("dates")), 0.03
+    terms = [Term(f"{name}({axis.name})", (b,), scale) for name, (b, scale) in bases.items()]
+    return terms if reading.is_even else terms + _curves(axis, 0.4, detail=True)
+
+
+def _with_cycles(formula: Formula) -> Formula:
+    """Cycles that all tasks share, in place of any fine curve, and each task's own."""
+    reading, axis = formula.reading, formula.reading.axis
+    if not (axis and reading.cycles):
+        return formula
+    step = usual_step(axis.values)
+
+    def season(scale: float) -> Terms:
+        waves = tuple(
+            Term(f"{name}{k}({axis.name})", (Wave(axis.position, period / k),), scale / k**1.5)
+            for name, period in reading.cycles
             for k in range(1, _HARMONICS + 1)
+            if k == 1 or period / k > 1.9 * step
         )
+        months = reading.months
+        return waves + ((Term(f"month({axis.name})", (months,), scale / 8),) if months else ())
 
     broad = tuple(term for term in formula.mean if term.name != f"detail({axis.name})")
-    return replace(formula, mean=broad + waves(0.5), varying=formula.varying + waves(0.1))
+    return replace(formula, mean=broad + season(0.4), varying=formula.varying + season(0.05))
 
 
 def _logarithms(reading: Reading) -> tuple[Logarithm, ...]:
@@ -162,6 +243,12 @@ def _constant(scale: float) -> Term:
 
 def _line(each: Input, scale: float = 1.0) -> Term:
     return Term(each.name, (each.line,), scale)
+
+
+def _lines(reading: Reading) -> list[Term]:
+    """A constant, and a line in each input: both with and without any logarithm."""
+    plain = [Term(i.column.name, (i.plain,), 0.2) for i in reading.inputs if i.plain]
+    return [_constant(1.5), *(_line(each, 0.7) for each in reading.inputs), *plain]
 
 
 def _curves(each: Input, scale: float, detail: bool = False) -> list[Term]:
@@ -189,8 +276,8 @@ def _surface(first: Input, second: Input) -> list[Term]:
     ]
 
 
-def _crossed(term: Term, other: Input) -> Term:
-    return Term(f"{term.name}:{other.name}", (*term.bases, other.line), 0.1)
+def _crossed(term: Term, other: Input, scale: float = 0.1) -> Term:
+    return Term(f"{term.name}:{other.name}", (*term.bases, other.line), scale)
 
 
 def _crossable(reading: Reading) -> list[Input]:

@@ -1,25 +1,23 @@
-"""What the inputs are like: which need a logarithm, which is time, and which look idle."""
+"""What the inputs are like: which may need a logarithm, and which look idle."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import scipy  # which loads scipy.stats on first use, and so not to open a saved prior
 import torch
 from scipy.special import ndtri
 
 from ..errors import InputError
-from ..families.terms import Curve, Line
+from ..families.terms import Curve, Exponential, Line
 from ..families.transformed import Logarithm
 from ..tasks import Scaling, Tasks
 from ..tasks.columns import Column
 
-_WIDE_RANGE = 4.0
+_LONG_TAIL = 2.01  # times the other; a hair above 2, where regular designs would tie
 _KNOTS = 9
 _MOST_IN_DETAIL = 8
 _FALSE_FINDS = 0.02  # the chance that a round of the screening picks an idle input
-_IN_ORDER = 0.9
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +29,7 @@ class Input:
     values: np.ndarray  # (points, width)
     is_covariate: bool
     logarithm: Logarithm | None
+    is_open: bool  # whether the data may still prefer the plain values to their logarithm
 
     @property
     def name(self) -> str:
@@ -42,8 +41,25 @@ class Input:
         return 0 if self.column.kind == "category" else len(np.unique(self.values))
 
     @property
+    def is_dated(self) -> bool:
+        return self.column.kind in ("date", "duration")
+
+    @property
     def line(self) -> Line:
         return Line(self.position, self.column.width)
+
+    @property
+    def plain(self) -> Exponential | None:
+        """The standardised values before their logarithm, if the data are to choose."""
+        if not (self.is_open and (log := self.logarithm)):
+            return None
+        values, knee = (
+            np.exp(log.spread * self.values),
+            (np.log(log.least) - log.centre) / log.spread,
+        )
+        return Exponential(
+            self.position, log.spread, *map(float, (knee, values.mean(), values.std()))
+        )
 
     def curve(self, first: int, last: int) -> Curve:
         """Its knots follow the rows, the distinct values and a little the plain range."""
@@ -54,7 +70,7 @@ class Input:
 
 
 def read_inputs(tasks: Tasks, log: Collection[str] | None, plain: Collection[str]) -> list[Input]:
-    """The columns that vary. Those in `log` get a logarithm; by default the wide-ranging ones."""
+    """The columns that vary. Those in `log` get a logarithm; by default those with a long tail."""
     schema, units = tasks.schema, Scaling.learn(tasks)
     raw = np.hstack([tasks.x.numpy(), tasks.covariates.numpy()[tasks.owners]])
     shift = np.concatenate([units.x_shift, units.covariate_shift])
@@ -62,52 +78,41 @@ def read_inputs(tasks: Tasks, log: Collection[str] | None, plain: Collection[str
     found, stop = [], 0
     for i, column in enumerate(schema.inputs + schema.covariates):
         at, stop = stop, stop + column.width
-        values, logarithm = standard[:, at:stop], None
+        values, offset, logarithm = standard[:, at:stop], None, None
         if not np.ptp(values, axis=0).any():
             continue
-        is_wide = log is None and column.name not in plain and _ranges_widely(column, raw[:, at])
-        if is_wide or column.name in (log or ()):
-            logarithm = _logarithm(column, at, raw[:, at])
+        if column.name in (log or ()):
+            offset = _room_for_zeros(column, raw[:, at])
+        elif log is None and column.kind == "number" and column.name not in plain:
+            offset = _symmetrising_offset(raw[:, at])
+        if offset is not None:
+            logs, least = np.log(raw[:, at] + offset), (raw[:, at].min() + offset) / 2
+            logarithm = Logarithm(
+                at, *map(float, (offset, least, logs.mean(), logs.std(), 1 / least))
+            )
             values = logarithm(torch.from_numpy(raw[:, at:stop])).numpy()
-        found.append(Input(column, at, values, i >= len(schema.inputs), logarithm))
+        found.append(Input(column, at, values, i >= len(schema.inputs), logarithm, log is None))
     return found
 
 
-def _ranges_widely(column: Column, values: np.ndarray) -> bool:
-    """Whether the values span a factor of four, and their logarithms are the more symmetric."""
-    if column.kind != "number" or values.min() < 0 or len(np.unique(values)) < 4:
-        return False
-    moved = values + _offset(values)
-    low, high = np.quantile(moved, [0.01, 0.99])
-    skew = scipy.stats.skew
-    return bool(high > _WIDE_RANGE * low and abs(skew(np.log(moved))) < skew(values))
+def _symmetrising_offset(values: np.ndarray) -> float | None:
+    """The c for which ln(value + c) reaches as far below its median as above (Stedinger, 1980).
+
+    So neither the input's unit nor its origin matters. None if the values have no long upper tail.
+    """
+    values = np.unique(values)
+    below, above = np.median(values) - values[0], values[-1] - np.median(values)
+    if len(values) < 4 or above < _LONG_TAIL * below:
+        return None
+    return below**2 / (above - below) - values[0]
 
 
-def _offset(values: np.ndarray) -> float:
-    return 0.0 if values.min() > 0 else float(np.quantile(values[values > 0], 0.1))
-
-
-def _logarithm(column: Column, position: int, values: np.ndarray) -> Logarithm:
+def _room_for_zeros(column: Column, values: np.ndarray) -> float:
     if column.kind != "number" or values.min() < 0:
         raise InputError(
             f"log= names {column.name!r}, but only numbers from 0 up have a logarithm. Omit it."
         )
-    moved = values + (offset := _offset(values))
-    logs = np.log(moved)
-    return Logarithm(position, offset, *map(float, (moved.min() / 2, logs.mean(), logs.std())))
-
-
-def find_time(tasks: Tasks, inputs: list[Input]) -> Input | None:
-    """The first input that is a date or a duration, or in whose order the tasks' rows stand."""
-    ordered = [each for each in inputs if not each.is_covariate and each.distinct > 2]
-    within = np.diff(tasks.owners) == 0
-
-    def is_in_order(each: Input) -> bool:
-        steps = np.sign(np.diff(each.values[:, 0])[within])
-        return bool(steps.any()) and abs(steps.sum()) >= _IN_ORDER * np.abs(steps).sum()
-
-    dated = [each for each in ordered if each.column.kind in ("date", "duration")]
-    return next(iter(dated), None) or next(filter(is_in_order, ordered), None)
+    return 0.0 if values.min() > 0 else float(np.quantile(values[values > 0], 0.1))
 
 
 def screened(tasks: Tasks, inputs: list[Input], y: np.ndarray) -> list[Input]:

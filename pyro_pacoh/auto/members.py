@@ -1,10 +1,11 @@
-"""Fitting one member, and scoring it on tasks that its refits have not seen."""
+"""Fitting one member, and scoring it on what its refits have not seen."""
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, cast
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,42 +13,41 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ..fitting.chains import Options, advance
-from ..fitting.start import Choices, prepare, prepare_bound
-from ..inference.laplace import Gaussian, Laplace
-from ..inference.method import State
+from ..fitting.start import Choices, prepare
+from ..inference.approximation import Approximation
+from ..inference.laplace import MOST_COORDINATES, Gaussian, Laplace, balanced_noise
+from ..inference.method import Schedule, State
+from ..inference.newton import root_of_inverse
 from ..inference.svgd import SVGD
-from ..inference.target import frame_of
 from ..model.base import Model
+from ..model.objectives import PACOH
+from ..model.temperatures import Temperatures
 from ..objectives.forecast import Forecast
 from ..posterior.fit import Fit
+from ..posterior.support import Support
 from ..runtime.isolation import isolated
 from ..runtime.jobs import uninterrupted
-from ..tasks import Tasks
-from ..tasks.splitting import generator
-from .formulas import Formula
-from .relevance import rescaled
-from .stacking import STRETCHES, Trial, scored
+from ..tasks import Episodes, Tasks
+from .blocks import Blocks
+from .empirical_bayes import Estimate, Likelihood, estimate, moved_to, without_fold
+from .formulas import SITES, Formula
+from .scales import Scales, Start
+from .stacking import scored
+from .trial import Round, Trial
 
-# A Hessian's cost grows with the coordinates and the points; these limit the first and the product.
-_MOST_COORDINATES, _MOST_WORK = 400, 250_000
-_POINTS_A_TASK = (24, 192)  # the range within which large tasks are thinned
-_WARM_STEPS = 20
-# The share of the tasks that one refit leaves out. A warm start makes refits cheap.
-_WARM_SHARE, _COLD_SHARE = 0.2, 1 / 3
-_COLD_STEPS, _COLD_PARTICLES = 0.4, 3
-# Predictions use draws this far from the mode. At full reach, draws of the variances and the warp
-# widen them more than held-out tasks bear out.
-_PRIORS_REACH = 0.6
+_PRIORS, _PRIORS_IN_THE_TRIAL = 8, 2
+_COLD_STEPS, _COLD_PARTICLES, _COLD_REFITS = 0.4, 3, 3
 _CLOCK_CHECKS = 24
 _QUIET = Options(progress=False)
 
 
 class Member(NamedTuple):
-    """A fit to all tasks, and how its refits `scored` on held-out tasks."""
+    """A fit, and how its refits `scored` in the trial."""
 
     name: str
     fit: Fit
     scores: np.ndarray
+    start: Start | None = None
 
 
 class OutOfTimeError(Exception):
@@ -56,144 +56,175 @@ class OutOfTimeError(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Trainer:
-    """What all members share: the tasks, the episodes that judge them, and the user's choices."""
+    """What all members share: the tasks, the episodes that judge them, and the user's choices.
+
+    Attributes:
+        blocks, sample: of the tasks. A sample of a large table only finds where to start.
+    """
 
     tasks: Tasks
+    blocks: Blocks
+    sample: Blocks
     trial: Trial
+    support: Support
     choices: Choices
     deadline: float = math.inf  # by time.time, which the processes of an executor share
 
     def of_formula(
-        self, name: str, formula: Formula, forecast: Forecast | None
+        self,
+        name: str,
+        formula: Formula,
+        start: Start | None = None,
+        forecast: Forecast | None = None,
+        sample: bool = False,
     ) -> Iterator[Member]:
-        """The additive model with learned scales; then the same, trained to forecast."""
-        choices, model = self.choices, formula.model()
-        with isolated(0):
-            size = frame_of(model.bind(self.tasks).hyper_prior)[0].numel()
-        if size > _MOST_COORDINATES:
-            yield from self.of_model(name, model, choices.method or "svgd")
+        """The additive model with learned scales; then the same, trained to `forecast`.
+
+        With `sample`, the fit stops short of all rows of a large table.
+        """
+        with isolated(self.choices.seed):
+            model = formula.within_range().bind(self.tasks, device=self.choices.device)
+            scales = Scales(formula, model)
+        if scales.prior.size > MOST_COORDINATES:
+            yield from self.of_model(name, formula.model(), self.choices.method or "svgd")
             return
-        plain = Choices(
-            lam=choices.lam, beta=choices.beta, device=choices.device, seed=choices.seed
-        )
-        plain = replace(plain, steps=None if choices.method else choices.steps)
-        kept, some = self._affordable(size)
-        first = self._run(self._prepared(model, some, plain))
-        formula, start = rescaled(formula, first.model, _gaussian(first), some)
-        fit = self._warm(first, start, model=formula.model().attach(first.model.data))
-        yield self._finished(name, fit, kept)
-        is_whole = some.sizes.max() == self.tasks.sizes[kept].max()  # thinning moves the first rows
-        if forecast and fit.model.is_exact and is_whole:
-            yield self._finished(f"{name} forecast", self._warm(fit, objective=forecast), kept)
+        objective = PACOH(model.whole_solver())
+        with isolated(self.choices.seed):
+            likelihood = self._likelihood(scales, self.sample, objective)
+            near = scales.start(start) if start else None
+            found = estimate(likelihood, scales.groups, near, self._check_time)
+            if self.blocks is not self.sample and not sample:
+                likelihood = self._likelihood(scales, self.blocks, objective)
+                found = estimate(likelihood, scales.groups, found[:2], self._check_time, 1)
+            member = self._judged(name, scales, likelihood, found)
+        yield member
+        if forecast and model.is_exact and not model.latent_shape:
+            with isolated(self.choices.seed):
+                whole = Blocks(self.tasks, np.arange(len(self.tasks)))
+                likelihood = self._likelihood(scales, whole, forecast)
+                rounds = 3 if self.blocks is self.sample else 1
+                found = estimate(likelihood, None, found[:2], self._check_time, rounds)
+                member = self._judged(f"{name} forecast", scales, likelihood, found)
+            yield member
 
     def of_model(self, name: str, model: Model, method: Any = None) -> Iterator[Member]:
         """Any model. Its refits start afresh, with fewer steps and particles."""
         choices = replace(self.choices, method=method or self.choices.method)
         start = prepare(model, self.tasks, choices, _QUIET)
         steps, rate = math.ceil(_COLD_STEPS * start.schedule.steps), start.schedule.learning_rate
-        light = replace(choices, steps=steps, learning_rate=rate, chains=1)
+        light = replace(choices, steps=steps, learning_rate=rate, chains=1, scaling=self.tasks)
         if isinstance(start.method, SVGD):
             particles = min(start.method.particles, _COLD_PARTICLES)
             light = replace(light, method=replace(start.method, particles=particles))
 
-        def refit(seen: np.ndarray) -> Fit:
-            chosen = replace(light, scaling=self.tasks)
-            return self._run(prepare(start.model, self.tasks[seen], chosen, _QUIET))
+        def refit(points: np.ndarray) -> Fit:
+            tasks = self.tasks.select_points(points)
+            return self._run(prepare(start.model, tasks[tasks.sizes > 0], light, _QUIET))
 
-        fit = self._run(start)
-        yield Member(name, fit, self._held_out(fit, refit, _COLD_SHARE))
+        fit, scores, refits = self._run(start), [], {}
+        rounds, folds = self.trial.rounds, self.trial.folds[self.tasks.owners]
+        held = [each.fold for each in rounds if each.fold is not None]
+        for each in rounds:
+            other = fit
+            if each.fold is not None:  # one refit leaves out several folds
+                if (key := each.fold % _COLD_REFITS) not in refits:
+                    refits[key] = refit(~(np.isin(folds, held) & (folds % _COLD_REFITS == key)))
+                other = refits[key]
+            elif each.origin:
+                other = refit(each.origin.is_past(self.tasks))
+            scores.append(self._scored(other, each))
+        yield Member(name, fit, np.hstack(scores))
 
-    def _finished(self, name: str, fit: Fit, kept: np.ndarray) -> Member:
-        """Laplace's refits speak for the member also when another method makes its final fit."""
+    def _likelihood(
+        self, scales: Scales, blocks: Blocks, objective: PACOH | Forecast
+    ) -> Likelihood:
+        folds = self.trial.folds[blocks.owners]
+        return Likelihood(
+            scales.model, scales.prior, blocks.tasks, folds, objective, self._temperatures
+        )
 
-        def refit(seen: np.ndarray) -> Fit:
-            schedule = replace(fit.schedule, steps=min(fit.schedule.steps, _WARM_STEPS))
-            tasks = cast(Tasks, fit.tasks)[seen[kept]].for_training()
-            return self._warm(fit, tasks=tasks, schedule=schedule)
+    @cached_property
+    def _temperatures(self) -> Temperatures:
+        return Temperatures.of(self.tasks.sizes, self.choices.lam or math.inf, self.choices.beta)
 
-        scores, choices = self._held_out(fit, refit, _WARM_SHARE), self.choices
+    def _judged(self, name: str, scales: Scales, likelihood: Likelihood, found: Estimate) -> Member:
+        """Newton steps from the whole fit stand in for refits, also if a method makes the last."""
+        fit, scores = self._fit(scales, likelihood, found), []
+        departures = fit.priors[:_PRIORS_IN_THE_TRIAL] - scales.prior.unstandardise(found.mode)
+        for each in self.trial.rounds:
+            self._check_time()
+            model, moved = fit.model, found
+            if each.fold is not None and each.fold in likelihood.folds:
+                moved = without_fold(found, likelihood, each.fold)
+            elif each.origin and (axis := scales.formula.reading.axis):
+                past = likelihood.select(each.origin.is_past(likelihood.tasks))
+                moved = moved_to(found, past, scales.groups)
+                last = axis.values[each.origin.is_past(self.tasks)].max()
+                model = scales.learned(moved.precision).model(float(last)).attach(model.data)
+            priors = scales.prior.unstandardise(moved.mode) + departures
+            scores.append(self._scored(replace(fit, model=model, priors=priors), each))
+        choices = self.choices
         if choices.method or choices.chains:
             objective = fit.objective if isinstance(fit.objective, Forecast) else None
-            chosen = replace(choices, objective=objective)
-            tasks = self.tasks if choices.method else cast(Tasks, fit.tasks)
-            fit = self._run(self._prepared(fit.model, tasks, chosen))
+            fit = self._run(
+                prepare(fit.model, self.tasks, replace(choices, objective=objective), _QUIET)
+            )
         elif choices.dtype:
             fit = _cast(fit, choices.dtype)
-        return Member(name, fit, scores)
+        return Member(name, fit, np.hstack(scores), scales.named(found))
 
-    def _prepared(self, model: Model, some: Tasks, choices: Choices) -> Fit:
-        """A fit to `some` points in the units of all, in which a formula has period and knots."""
-        units = model.learn_scaling(self.tasks)
-        model = model.bind(some, scaling=units, dtype=choices.dtype, device=choices.device)
-        return prepare_bound(model, some, choices, _QUIET)
+    def _scored(self, fit: Fit, round: Round) -> np.ndarray:
+        """Gaps in the episodes are filled as the other tasks suggest."""
+        episodes = round.episodes
+        if round.fold is not None and self.tasks.schema.keep_missing:
+            schema = self.tasks[self.trial.folds != round.fold].for_training().schema
+            episodes = Episodes(*(part.conform(schema) for part in episodes))
+        return scored(fit, self.support, episodes)
 
-    def _held_out(self, fit: Fit, refit: Callable[[np.ndarray], Fit], share: float) -> np.ndarray:
-        (context, query), sources = self.trial
-        scores, used = np.zeros((len(STRETCHES) + 1, len(query.y))), np.unique(sources)
-        if len(self.tasks) == 1:
-            return scored(fit, context, query)
-        folds = min(len(used), math.ceil(len(used) / (share * len(self.tasks)) - 1e-9))
-        for unseen in np.array_split(generator(self.choices.seed).permutation(used), folds):
-            chosen = np.isin(sources, unseen)
-            other = refit(~np.isin(np.arange(len(self.tasks)), unseen))
-            held_out = (
-                part[chosen].conform(cast(Tasks, other.tasks).schema) for part in (context, query)
-            )
-            scores[:, chosen[query.owners]] = scored(other, *held_out)
-        return scores
+    def _fit(self, scales: Scales, likelihood: Likelihood, found: Estimate) -> Fit:
+        """The estimate as a finished Laplace fit of the model whose terms have the learned scales.
 
-    def _warm(self, fit: Fit, start: Gaussian | None = None, **changes: Any) -> Fit:
-        """A Laplace fit with some `changes`, from a Gaussian that is nearly right."""
-        start, fit = start or _gaussian(fit), replace(fit, **changes)
-        with isolated(0):
-            centre, spread = (each.to(start.mode) for each in frame_of(fit.model.hyper_prior))
-        chain = replace(
-            fit.chains[0],
-            model=fit.model.hyper_prior,
-            method=Laplace(hessian=False, narrow="tasks" not in changes),
-            state=State.at(start.parameters),
-            centre=centre,
-            spread=spread,
-            history={},
-        )
-        fit = self._run(replace(fit, chains=(chain,), batch_size=len(cast(Tasks, fit.tasks))))
-        mode = centre + spread * _gaussian(fit).mode
-        return replace(fit, priors=mode.lerp(fit.priors, _PRIORS_REACH))
+        Its priors differ in the mean alone: with draws of the variances too, forecasts are wider
+        than held-out tasks bear out.
+        """
+        model = scales.learned(found.precision).model().attach(scales.model.data)
+        unit, objective = found.precision.sqrt(), likelihood.objective
+        mode, curvature = found.mode * unit, found.curvature / unit / unit[:, None]
+        parameters = Gaussian(mode, root_of_inverse(curvature)).parameters
+        state = State(parameters, parameters[:0], parameters[:0], 1, tuning=parameters[:0])
+        centre, spread = scales.prior.centre, scales.prior.spread / unit
+        history = {"objective": [found.value]}
+        chain = Approximation(model.hyper_prior, Laplace(), state, centre, spread, history)
+        own, u = scales.sites[SITES["mean"]], mode.repeat(_PRIORS, 1)
+        root = root_of_inverse(curvature[own, own])
+        u[:, own] += balanced_noise(_PRIORS, len(root), u) @ root
+        if not isinstance(objective, Forecast):
+            objective = PACOH(model.default_solver())
+        settings = self._temperatures, Schedule(1, 1.0), len(self.tasks), self.choices.seed or 0
+        return Fit(model, objective, *settings, (chain,), centre + spread * u, self.tasks)
 
     def _run(self, fit: Fit) -> Fit:
         """Take the steps, pausing to look at the clock if there is a budget."""
         steps = fit.schedule.steps
         stops = np.linspace(0, 1, 1 + (_CLOCK_CHECKS if self.deadline < math.inf else 1))[1:]
         for stop in np.ceil(steps * stops**2):  # early steps can be the dearest
-            if time.time() > self.deadline:
-                raise OutOfTimeError
-            if stop > fit.steps:
+            self._check_time()
+            if stop > fit.steps and not fit.is_finished:
                 options = replace(_QUIET, stop_after=int(stop) if stop < steps else None)
                 fit = uninterrupted(advance(fit, options))
         return fit
 
-    def _affordable(self, coordinates: int) -> tuple[np.ndarray, Tasks]:
-        """As many random points and tasks as a Laplace fit can take, and the tasks' positions."""
-        tasks, most, seed = self.tasks, _MOST_WORK / coordinates, self.choices.seed
-        caps = np.arange(_POINTS_A_TASK[0], _POINTS_A_TASK[1] + 1)
-        cap = max((cap for cap in caps if tasks.sizes.clip(max=cap).sum() <= most), default=caps[0])
-        order = generator(seed).permutation(len(tasks))
-        kept = np.sort(order[np.cumsum(tasks.sizes[order].clip(max=cap)) <= most])
-        return kept, tasks[kept].split_points(int(cap), seed=seed).context
-
-
-def _gaussian(fit: Fit) -> Gaussian:
-    return Gaussian.of(fit.chains[0].state.parameters)
+    def _check_time(self) -> None:
+        if time.time() > self.deadline:
+            raise OutOfTimeError
 
 
 def _cast(fit: Fit, dtype: torch.dtype) -> Fit:
-    """A Hessian from differences needs double precision, but its result does not."""
+    """A curvature from differences needs double precision, but its result does not."""
     data, (chain,) = fit.model.data, fit.chains
-    facts, state, centre, spread, priors = tree_map_only(
-        Tensor,
-        lambda each: each.to(dtype) if each.is_floating_point() else each,
-        (dict(data.facts), chain.state, chain.centre, chain.spread, fit.priors),
+    state, centre, spread, priors = tree_map_only(
+        Tensor, lambda each: each.to(dtype), (chain.state, chain.centre, chain.spread, fit.priors)
     )
-    model = fit.model.attach(replace(data, dtype=dtype, facts=facts))
+    model = fit.model.attach(replace(data, dtype=dtype))
     chain = replace(chain, model=model.hyper_prior, state=state, centre=centre, spread=spread)
     return replace(fit, model=model, chains=(chain,), priors=priors)

@@ -5,17 +5,20 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import cloudpickle
+import torch.distributed as group
 
 from ..errors import FitError, PacohError, PacohWarning, warn
 from ..fitting.chains import Options
 from ..model.base import Model
+from ..posterior import storage
 from ..posterior.posterior import Posterior
+from ..posterior.support import Support
 from ..runtime.jobs import finished, is_worker
-from ..tasks import Tasks
-from ..tasks.names import listing
 from .members import Member, OutOfTimeError, Trainer
-from .stacking import Trial
 
 _CATCHING = threading.RLock()  # `catch_warnings` in two threads at once would mute all later ones
 
@@ -25,44 +28,90 @@ Plan = Callable[[Trainer], Iterator[Member]]
 _Attempt = tuple[list[Member], BaseException | None, list[str]]
 
 
-def trained(
-    plans: Mapping[str, Plan], trainer: Trainer, options: Options
-) -> tuple[list[Member], list[str], bool]:
-    """The members that could be fitted, a note on each that could not, and whether Ctrl-C came."""
-    jobs = [(name, plan, trainer, i == 0) for i, (name, plan) in enumerate(plans.items())]
-    label, names = "members" if options.progress else None, list(plans)
-    done: dict[str, _Attempt] = {}
-    try:
-        for position, attempt in finished(_attempt, jobs, options.executor, label):
-            done[names[position]] = attempt
-            if isinstance(attempt[1], KeyboardInterrupt):
+@dataclass(eq=False)
+class Contest:
+    """The members so far, a note on each that could not be fitted, and whether Ctrl-C came."""
+
+    trainer: Trainer
+    options: Options
+    members: list[Member] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    is_cut: bool = False
+    spare: str | None = None  # a member that is to have no weight
+
+    @property
+    def _is_first_process(self) -> bool:
+        return not (self.options.distributed and group.get_rank())
+
+    def run(
+        self, plans: Mapping[str, Plan], label: str, so_far: Callable[[], Posterior] | None = None
+    ) -> None:
+        """Add the plans' members, which replace any of their names. `so_far` is to checkpoint."""
+        jobs = [
+            (plan, self.trainer, not (i or self.members)) for i, plan in enumerate(plans.values())
+        ]
+        names, errors = list(plans), []
+        step = group.get_world_size() if self.options.distributed else 1
+        step = step if so_far and self.options.checkpoint else max(len(jobs), 1)
+        for at in range(0, len(jobs), step):
+            if self.is_cut:
                 break
-    except KeyboardInterrupt as interruption:  # while waiting for other processes
-        done = dict.fromkeys(names, ([], interruption, [])) | done
-    results = {name: done[name] for name in names if name in done}
-    members = [member for found, _, _ in results.values() for member in found]
-    errors = {name: error for name, (_, error, _) in results.items() if error}
-    if not members:
-        first = next(iter(errors.values()))
-        if isinstance(first, PacohError | KeyboardInterrupt):
-            raise first
-        raise FitError(f"No member could be fitted: {first!r}. Check the table.") from first
-    notes = []
-    for name, (found, error, said) in results.items():
-        notes += [f"The member {name!r} warns: {message}" for message in said]
-        if error is None:
-            continue
-        lost = f"{name} forecast" if found else name
+            if so_far and self.members:
+                self.save(so_far)
+            for position, (found, error, said) in sorted(
+                self._attempts(jobs[at : at + step], label).items()
+            ):
+                name = names[at + position]
+                self.members = list({each.name: each for each in (*self.members, *found)}.values())
+                self.notes += [f"The member {name!r} warns: {message}" for message in said]
+                errors += [(f"{name} forecast" if found else name, error)] if error else []
+                self.is_cut |= isinstance(error, KeyboardInterrupt)
+        if not self.members:
+            if isinstance(first := errors[0][1], PacohError | KeyboardInterrupt):
+                raise first
+            raise FitError(f"No member could be fitted: {first!r}. Check the table.") from first
+        for name, error in errors:
+            self._note(name, error)
+
+    def save(self, posterior: Callable[[], Posterior]) -> None:
+        """Write the checkpoint, if there is to be one."""
+        if self.options.checkpoint is not None and self._is_first_process:
+            storage.save(posterior(), self.options.checkpoint)
+
+    def _attempts(self, jobs: list[tuple[Any, ...]], label: str) -> dict[int, _Attempt]:
+        """By position. The processes of a group take turns at the jobs, and all get all results."""
+        options, own, done = self.options, range(len(jobs)), {}
+        if options.distributed:
+            own = own[group.get_rank() :: group.get_world_size()]
+        bar = label if options.progress and self._is_first_process else None
+        results = finished(
+            _attempt, (jobs[i] for i in own), options.executor, bar, is_local=options.distributed
+        )
+        try:
+            for position, attempt in results:
+                done[own[position]] = attempt
+                if isinstance(attempt[1], KeyboardInterrupt):
+                    break
+        except KeyboardInterrupt as interruption:  # while waiting for other processes
+            done = dict.fromkeys(own, ([], interruption, [])) | done
+        if options.distributed:
+            shares: list[Any] = [None] * group.get_world_size()
+            group.all_gather_object(shares, cloudpickle.dumps(done))
+            done = {i: each for share in shares for i, each in cloudpickle.loads(share).items()}
+        return done
+
+    def _note(self, name: str, error: BaseException) -> None:
+        is_rough = any(member.name == name for member in self.members)
+        what = f"The member {name!r} " + ("has seen only a sample" if is_rough else "is left out")
         if isinstance(error, OutOfTimeError):
-            notes.append(f"The member {lost!r} is left out, since the time was up.")
-            continue
+            self.notes.append(f"{what}, since the time was up.")
+            return
         cause = "Ctrl-C ended the fit." if isinstance(error, KeyboardInterrupt) else str(error)
-        notes.append(f"The member {lost!r} is left out. {type(error).__name__}: {cause}")
-        warn(notes[-1])
-    return members, notes, any(isinstance(each, KeyboardInterrupt) for each in errors.values())
+        self.notes.append(f"{what}. {type(error).__name__}: {cause}")
+        warn(self.notes[-1])
 
 
-def _attempt(name: str, plan: Plan, trainer: Trainer, is_first: bool) -> _Attempt:
+def _attempt(plan: Plan, trainer: Trainer, is_first: bool) -> _Attempt:
     members: list[Member] = []
     error: BaseException | None = None
     with _CATCHING, warnings.catch_warnings(record=True) as said:
@@ -81,13 +130,15 @@ def _attempt(name: str, plan: Plan, trainer: Trainer, is_first: bool) -> _Attemp
 
 
 def mixable(
-    members: list[Member], extra: Mapping[str, Model], trial: Trial
+    members: list[Member], extra: Mapping[str, Model], trainer: Trainer, support: Support
 ) -> tuple[list[Member], list[str]]:
     """The members that predict the same kind of thing as Auto's own, and a note on each other."""
-    context, query = (part[:1] for part in trial.episodes)
+    if not extra:
+        return members, []
+    context, query = (part[:1] for part in trainer.trial.rounds[0].episodes)
     kinds = {
-        name: Posterior.of(fit).condition(context).predict(query).outcomes
-        for name, fit, _ in members
+        name: Posterior.of(fit, support=support).condition(context).predict(query).outcomes
+        for name, fit, *_ in members
     }
     wanted = kinds[min(kinds, key=extra.__contains__)]
     notes = [
@@ -99,15 +150,3 @@ def mixable(
     for note in notes:
         warn(note)
     return [member for member in members if kinds[member.name] == wanted], notes
-
-
-def shortfalls(members: list[Member], tasks: Tasks, size: float | None) -> Iterator[str]:
-    """Notes on where the tasks were too small or too many for what was asked."""
-    if size is not None and size >= (largest := tasks.sizes.max()):
-        yield f"The largest task has {largest} points, so those contexts had {largest - 1} at most."
-    seen = {member.name: len((member.fit.tasks or tasks).x) for member in members}
-    if thinned := [name for name, count in seen.items() if count < len(tasks.x)]:
-        yield (
-            f"A random sample, as few as {min(seen.values()):,} of the {len(tasks.x):,} points, "
-            f'trained {listing(thinned)}. To use all: fit(..., method="svgd").'
-        )

@@ -5,7 +5,6 @@ import math
 import numpy as np
 
 from ..families.jumps import Jumps, resolution
-from ..likelihoods import Gaussian
 from ..tasks import Tasks
 from .reading import Reading
 
@@ -17,8 +16,8 @@ def jumps(tasks: Tasks, reading: Reading) -> Jumps | None:
     """The model of levels that stay and then jump, if the table calls for it."""
     schema, axis = tasks.schema, reading.axis
     has_options = schema.measures or schema.pooled or schema.keep_missing
-    is_one_number = isinstance(reading.target.likelihood, Gaussian) and not schema.y_shape
-    if axis is None or not reading.is_time or has_options or not is_one_number:
+    is_one_number = reading.target.kind in ("real", "positive") and not schema.y_shape
+    if axis is None or has_options or not is_one_number:
         return None
     order = np.lexsort((axis.values[:, 0], tasks.owners))
     time, y = axis.values[order, 0], tasks.y.numpy()[order]

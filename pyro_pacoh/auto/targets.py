@@ -1,28 +1,31 @@
-"""What the target can be: its kind, its range and the likelihood that suits them."""
+"""What the target may be: the readings that compete for it, and the bounds that hold for all."""
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from .. import likelihoods
 from ..errors import InputError
+from ..families.softplus import SoftplusNegativeBinomial
 from ..likelihoods import Likelihood
 from ..likelihoods.warps import Positive, Skew
+from ..posterior.support import Support
 from ..tasks import Tasks
 
 KINDS = ("real", "positive", "proportion", "count", "binary", "ordinal", "classes")
+DISCRETE = ("count", "binary", "ordinal", "classes")
 
 Bounds = tuple[float | None, float | None]
 
-_MOST_SCORES = 10
-_SMALL_COUNT = 2
-_PILE = 0.05  # the share of rows at an extreme value that marks the end of a scale
-_MANY_ZEROS = 0.2
-_SKEWED = 0.4
+_MOST_SCORES = 12  # each costs a hyper-parameter
+_COUNTS_ROOM, _AMOUNTS_ROOM = 30.0, 3.0  # how far above the data a link stays a logarithm
+_STANDARD_ERRORS, _FEWEST_TASKS_IN_A_PILE = 3.0, 3
 _WORDS = {
     "real": "a real number, with a learned skew",
     "positive": "a positive amount, on a learned scale between its logarithm and itself",
+    "hurdle": "zero or else a positive amount",
     "proportion": "a proportion",
     "count": "a count",
     "binary": "one of two classes",
@@ -33,112 +36,138 @@ _WORDS = {
 
 @dataclass(frozen=True)
 class TargetReading:
-    """The kind of the target and its likelihood.
-
-    Attributes:
-        limits: (3, *y_shape). Forecasts stay between the first two rows; values of a context are
-            raised to the third, below which the likelihood has no density.
-    """
+    """A kind of target, and its likelihood."""
 
     kind: str
     likelihood: Likelihood
-    limits: np.ndarray
-    decisions: tuple[str, ...]
 
     @property
     def multiplicative(self) -> Likelihood:
-        """`likelihood`, but for an amount one that stays nearer to its plain logarithm."""
+        """`likelihood`, but for an amount one whose knee lies beyond the training values."""
         if not isinstance(warp := self.likelihood.warp, Positive):
             return self.likelihood
-        far = 3 * warp.high * (warp.high / warp.low) ** 0.75  # 2.5 sd up, and then some
-        return replace(self.likelihood, warp=replace(warp, knee=far, spread=0.15))  # type: ignore[type-var]
+        top = warp.high * (warp.high / warp.low) ** 0.75  # 2.5 sd above the logarithms' mean
+        warp = replace(warp, knee=_AMOUNTS_ROOM * top, spread=0.15)
+        return replace(self.likelihood, warp=warp)  # type: ignore[type-var]
+
+    def __str__(self) -> str:
+        words = _WORDS[self.kind]
+        return words if self.likelihood.warp else words.split(",")[0]
 
 
-def read_target(tasks: Tasks, kind: str | None, bounds: Bounds | None) -> TargetReading:
-    """Decide what the user has left open."""
+class Target(NamedTuple):
+    """The readings, from the one that assumes least; and hard `bounds`, (2, *y_shape)."""
+
+    readings: list[TargetReading]
+    bounds: np.ndarray
+    names: str
+    typical: tuple[float, ...]
+
+    def support(self, readings: list[TargetReading]) -> Support:
+        """The common scale of these readings: whole numbers, if one of them knows no others."""
+        (lower, upper), is_discrete = self.bounds, {each.kind in DISCRETE for each in readings}
+        return Support(lower, upper, whole=len(is_discrete) > 1, typical=self.typical)
+
+    def in_words(self, kept: list[TargetReading]) -> list[str]:
+        """The decisions, if these readings are `kept`, from the best on."""
+        found = [f"{self.names} is {kept[0]}."]
+        if rivals := [_WORDS[each.kind].split(",")[0] for each in self.readings if each != kept[0]]:
+            found[0] += f" That forecast better than {' or '.join(rivals)}. To overrule: target=."
+        if np.isfinite(self.bounds).any():
+            found.append(f"Forecasts {_bounds_in_words(self.bounds)}. To overrule: bounds=.")
+        return found
+
+
+def read_target(tasks: Tasks, kind: str | None, bounds: Bounds | None) -> Target:
+    """Every reading that the user's words and the values allow."""
     y = tasks.y.where(tasks.extras.get("observed", True) | tasks.y.isnan(), math.nan).numpy()
     names = ", ".join(tasks.schema.y_columns)
-    given, kind = kind, kind or _kind(tasks, y[~np.isnan(y)], bounds is not None)
-    if tasks.schema.classes and kind not in ("binary", "ordinal", "classes"):
+    if tasks.schema.classes and kind not in (None, "binary", "ordinal", "classes"):
         raise InputError(
             f"target={kind!r} needs numbers, but {names} holds classes. Leave out target=."
         )
-    limits = np.multiply.outer([-np.inf, np.inf, -np.inf], np.ones(tasks.schema.y_shape))
-    decisions = []
-    if kind in ("real", "positive"):
-        limits[:2] = _range(y, tasks) if bounds is None else _checked_range(y, bounds, names)
+    kinds = _kinds(tasks, y, kind, bounds)
+    limits = np.multiply.outer([-np.inf, np.inf], np.ones(tasks.schema.y_shape))
+    if kinds[0] in ("real", "positive"):
+        limits = _piles(y, tasks) if bounds is None else _checked_range(y, bounds, names)
         if kind == "positive":
             limits[0] = np.maximum(limits[0], _checked_range(y, (0, None), names)[0])
-        elif (limits[0] >= 0).all() and _suits_a_logarithm(y):
-            kind = "positive"
-        if np.isfinite(limits[:2]).any():
-            decisions.append(f"Forecasts {_range_in_words(limits)}. To overrule: bounds=.")
     elif bounds is not None:
         raise InputError(
-            f"bounds= is for real targets, and {names} is {_WORDS[kind]}. Leave out bounds=."
+            f"bounds= is for real targets, and {names} is {_WORDS[kinds[0]]}. Leave out bounds=."
         )
     elif kind == "ordinal" and not tasks.schema.classes:
-        limits[:2] = np.nanmin(y, 0), np.nanmax(y, 0)
-        decisions.append(f"Forecasts {_range_in_words(limits)}. To overrule: target=.")
-    likelihood = _likelihood(tasks, kind, y)
-    if isinstance(likelihood.warp, Positive):
-        limits[2] = 0 if likelihood.warp.offset else np.nanmin(y, 0) / 2
-    words = _WORDS[kind] if likelihood.warp else f"{_WORDS[kind].split(',')[0]}: {likelihood!r}"
-    first = f"{names} is {words}."
-    if kind == "positive" and given != kind:  # target="real" leaves the scale to the range
-        first += " To overrule: target=, or for any real number bounds=(None, None)."
-    elif given is None:
-        first += " To overrule: target=."
-    return TargetReading(kind, likelihood, limits, (first, *decisions))
+        limits[:] = np.nanmin(y, 0), np.nanmax(y, 0)
+    if "positive" in kinds and (limits[0] == 0).all() and _has_a_hurdle(y, tasks):
+        kinds.append("hurdle")
+    readings = [TargetReading(each, _likelihood(tasks, each, y)) for each in kinds]
+    return Target(readings, limits, names, typical(tasks))
 
 
-def _kind(tasks: Tasks, y: np.ndarray, has_bounds: bool) -> str:
+def typical(tasks: Tasks) -> tuple[float, ...]:
+    """Each target's median, to two digits so that it gives no row away."""
+    return tuple(float(f"{each:.2g}") for each in np.median(_rates(tasks), 0))
+
+
+def _rates(tasks: Tasks) -> np.ndarray:
+    exposure = np.asarray(tasks.extras.get("exposure", 1)).reshape(-1, 1)
+    return tasks.y.numpy().reshape(len(tasks.y), -1) / exposure
+
+
+def _kinds(tasks: Tasks, y: np.ndarray, given: str | None, bounds: Bounds | None) -> list[str]:
     schema, measures = tasks.schema, dict(tasks.schema.measures)
+    if given not in (None, "real"):
+        return [given]
     if schema.classes:
         many = "ordinal" if schema.targets[0].ordered else "classes"
-        return "binary" if len(schema.classes) <= 2 else many
-    if measures.keys() & {"trials", "exposure"}:
-        return "count"
-    values = np.unique(y)
-    if has_bounds or "stderr" in measures or len(values) < 2 or (values != values.round()).any():
-        return "real"
-    if values.tolist() == [0, 1] and "censored" not in measures:
-        return "binary"
-    # A count that starts at zero thins out towards its top; a scale need not.
-    is_scale = np.ptp(values) < _MOST_SCORES and len(y) >= 5 * len(values) and not schema.y_shape
-    is_scale &= "censored" not in measures
-    if is_scale and (values[0] != 0 or np.mean(y == values[-1]) >= _PILE):
-        return "ordinal"
-    return "count" if 0 <= values[0] <= _SMALL_COUNT and not _piles(y, values[-1]) else "real"
+        return ["binary" if len(schema.classes) <= 2 else many]
+    if given is None and measures.keys() & {"trials", "exposure"}:
+        return ["count"]
+    values = np.unique(y[~np.isnan(y)])
+    if "stderr" in measures or not np.nanstd(y, 0).all():
+        return ["real"]
+    is_open, is_censored = given is None and bounds is None, "censored" in measures
+    if is_open and values.tolist() == [0, 1] and not is_censored:
+        return ["binary"]
+    is_whole = is_open and (values == values.round()).all()
+    may_be_negative = bounds is not None and (bounds[0] is None or bounds[0] < 0)
+    possible = {
+        "real": True,
+        "positive": values[0] >= 0 and not may_be_negative,
+        "proportion": is_open and values[0] >= 0 and values[-1] <= 1,
+        "count": is_whole and values[0] >= 0,
+        "ordinal": is_whole and len(values) <= _MOST_SCORES and not (schema.y_shape or is_censored),
+    }
+    return [kind for kind, is_possible in possible.items() if is_possible]
 
 
-def _suits_a_logarithm(y: np.ndarray) -> bool:
-    """Whether values press against zero or are far from it, and not positive by mere chance."""
-    low, spread = np.nanmin(y, 0), np.nanstd(y, 0)
-    if not spread.all():
-        return False
-    skewness = np.nanmean(((y - np.nanmean(y, 0)) / spread) ** 3, 0)
-    return bool(((low == 0) | (low > 2 * spread) | (skewness > _SKEWED)).all())
+def _has_a_hurdle(y: np.ndarray, tasks: Tasks) -> bool:
+    """Whether exact zeros stand apart from amounts that are not just counts."""
+    has_fractions = (y != y.round())[~np.isnan(y)].any() or np.nanmin(y[y > 0]) > 1
+    return bool(has_fractions and (y == 0).any(0).all()) and "censored" not in tasks.extras
 
 
-def _piles(y: np.ndarray, value: np.ndarray) -> np.ndarray:
-    count = (y == value).sum(0)
-    return (count >= max(10, _PILE * len(y))) & (count < (~np.isnan(y)).sum(0))
-
-
-def _range(y: np.ndarray, tasks: Tasks) -> np.ndarray:
-    """Zero if no value is negative, 1 or 100 for shares, and an extreme at which values pile up."""
-    low, high = np.nanmin(y, 0), np.nanmax(y, 0)
-    lower = np.where(_piles(y, low), low, np.where(low >= 0, 0, -np.inf))
-    is_share = (low >= 0) & np.isin(high, (1, 100)) | (low >= 0) & (high > 0.95) & (high < 1)
-    upper = np.where(_piles(y, high), high, np.where(is_share, np.ceil(high), np.inf))
+def _piles(y: np.ndarray, tasks: Tasks) -> np.ndarray:
+    """Each column's extremes, where several tasks' values pile up on them; otherwise ±∞."""
     # Censored rows pile up at their limit too, but say that the target goes beyond it.
     censored = np.asarray(tasks.extras.get("censored", 0))
-    if (censored < 0).any():
-        lower = np.where(low > 0, 0, -np.inf)
-    if (censored > 0).any():
-        upper = np.full_like(upper, np.inf)
-    return np.stack([lower, upper])
+    found = [
+        [_pile(side * column, tasks.owners) * side for column in y.reshape(len(y), -1).T]
+        if not (censored == side).any()
+        else [side * np.inf] * y[0].size
+        for side in (-1, 1)
+    ]
+    return np.reshape(found, (2, *y.shape[1:])) + 0.0
+
+
+def _pile(values: np.ndarray, owners: np.ndarray) -> float:
+    """The greatest value, if it is clearly commoner than the next three, or is a common zero."""
+    levels, counts = np.unique(values[~np.isnan(values)], return_counts=True)
+    if len(levels) < 2 or len(np.unique(owners[values == levels[-1]])) < _FEWEST_TASKS_IN_A_PILE:
+        return np.inf
+    rival = counts[-4:-1].max() if levels[-1] else 0
+    is_clear = counts[-1] - rival >= _STANDARD_ERRORS * math.sqrt(counts[-1] + rival)
+    return levels[-1] if is_clear else np.inf
 
 
 def _checked_range(y: np.ndarray, bounds: Bounds, names: str) -> np.ndarray:
@@ -152,18 +181,25 @@ def _checked_range(y: np.ndarray, bounds: Bounds, names: str) -> np.ndarray:
     return np.multiply.outer([lower, upper], np.ones(y.shape[1:]))
 
 
-def _range_in_words(limits: np.ndarray) -> str:
+def _bounds_in_words(bounds: np.ndarray) -> str:
+    """Such as "do not go below 0 or above 15"."""
+
     def listed(values: np.ndarray) -> str:
         return ", ".join(dict.fromkeys(f"{value:g}" for value in np.ravel(values)))
 
-    sides = zip(("below", "above"), limits[:2], strict=True)
+    sides = zip(("below", "above"), bounds, strict=True)
     return "do not go " + " or ".join(f"{s} {listed(v)}" for s, v in sides if np.isfinite(v).any())
 
 
 def _likelihood(tasks: Tasks, kind: str, y: np.ndarray) -> Likelihood:
     measures = dict(tasks.schema.measures)
     if kind == "count":
-        return likelihoods.Binomial() if "trials" in measures else likelihoods.NegativeBinomial()
+        knee = _room_above(max(_rates(tasks).max(), 1e-300), _COUNTS_ROOM)
+        return (
+            likelihoods.Binomial() if "trials" in measures else SoftplusNegativeBinomial(knee=knee)
+        )
+    if kind == "hurdle":
+        return likelihoods.Hurdle(likelihoods.LogNormal())
     others = {
         "proportion": likelihoods.Beta,
         "binary": likelihoods.Bernoulli,
@@ -176,8 +212,6 @@ def _likelihood(tasks: Tasks, kind: str, y: np.ndarray) -> Likelihood:
         return likelihoods.Gaussian(spread=1.5)
     if kind == "real":
         return likelihoods.Gaussian(spread=1.5, warp=Skew())
-    if "censored" not in measures and ((y == 0).mean(0) > _MANY_ZEROS).all():
-        return likelihoods.Hurdle(likelihoods.LogNormal())
     relative = y / np.exp(np.nanmean(np.log(np.where(y > 0, y, np.nan)), 0))
     relative = relative[~np.isnan(relative)]
     offset = 0.0 if relative.min() > 0 else float(np.quantile(relative[relative > 0], 0.05))
@@ -185,3 +219,7 @@ def _likelihood(tasks: Tasks, kind: str, y: np.ndarray) -> Likelihood:
     low, high = np.exp(logs.mean() + max(logs.std(), 0.01) * np.array([-1, 1])).tolist()
     warp = Positive(low=low, high=high, offset=offset, knee=high)
     return likelihoods.Gaussian(spread=1.5, warp=warp)
+
+
+def _room_above(value: float, factor: float) -> float:
+    return float(f"{factor * value:.1g}")

@@ -7,12 +7,13 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..auto.inputs import find_time, read_inputs
+from ..auto.inputs import Input, read_inputs
 from ..tasks import Episodes, Tasks
 from ..tasks.names import fold
 from ..tasks.splitting import ordering_feature
 
 _FEWEST_STEPS = 20
+_IN_ORDER = 0.9
 _MOST_FEATURES_TO_SEARCH = 64
 _TIME_NAME = re.compile(r"t|date|timestamp|(time|minute|hour|day|week|month|year|step|visit)s?")
 # The share of the query that lies on one side of the context: in a forecast, and at most by chance.
@@ -38,7 +39,7 @@ def find_series(tasks: Tasks) -> Series | None:
         return None
     if not schema.image_shape and schema.x_shape[0] <= _MOST_FEATURES_TO_SEARCH:
         inputs = [each for each in read_inputs(tasks, (), ()) if not each.is_covariate]
-        if time := find_time(tasks, inputs):
+        if time := next((each for each in inputs if _orders_the_rows(each, within)), None):
             return Series(f"The rows are in the order of {time.column.name!r}", time.column.name)
         for each in inputs:
             is_shared = 2 < each.distinct <= len(owners) / 2
@@ -91,3 +92,8 @@ def _sides(episodes: Episodes, by: str) -> tuple[float, float]:
 def _share_a_table(episodes: Episodes) -> bool:
     """Parts that were built apart both count their rows from 0."""
     return pd.Index(np.concatenate([part.rows for part in episodes])).is_unique
+
+
+def _orders_the_rows(each: Input, within: np.ndarray) -> bool:
+    steps = np.sign(np.diff(each.values[:, 0])[within])
+    return each.distinct > 2 and abs(steps.sum()) >= _IN_ORDER * np.abs(steps).sum() > 0

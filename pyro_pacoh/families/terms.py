@@ -46,6 +46,26 @@ class Line(Basis):
 
 
 @dataclass(frozen=True)
+class Exponential(Basis):
+    """(exp(rate·v) − shift)/unit of an input v, straight below `knee`. It undoes a logarithm."""
+
+    position: int
+    rate: float
+    knee: float
+    shift: float
+    unit: float
+
+    @property
+    def size(self) -> int:
+        return 1
+
+    def __call__(self, x: Tensor) -> Tensor:
+        v = x[..., self.position, None]
+        above = v.clamp(min=self.knee)
+        return ((self.rate * above).exp() * (1 + self.rate * (v - above)) - self.shift) / self.unit
+
+
+@dataclass(frozen=True)
 class Curve(Basis):
     """Cosines of the frequencies `first` to `last` in an input's smoothed rank among `knots`.
 

@@ -9,8 +9,8 @@ from ..inference.laplace import Laplace
 from ..inference.svgd import SVGD
 from ..model.blocks import Blocks
 from ..model.defaults import Defaults
-from ..model.evidence import Evidence
 from ..model.gaussian.processes import Process
+from ..model.solver import TaskSolver
 from ..parts import Tree
 from ..settings import Settings
 from ..tasks import Tasks
@@ -78,7 +78,11 @@ class AdditiveGP(TransformedGP):
         usual = super().defaults(tasks)
         return replace(usual, methods=(Laplace(), *usual.methods), jitter=0.1, priors=8)
 
-    def default_evidence(self) -> Evidence:
-        usual = super().default_evidence()
-        whole = usual.evidence if isinstance(usual, Blocks) else usual
-        return Blocks(24, 8, whole) if self.data.facts["largest"] > _LARGEST_WHOLE_TASK else whole
+    def whole_solver(self) -> TaskSolver:
+        """That of a task of any size, taken whole."""
+        usual = super().default_solver()
+        return usual.evidence if isinstance(usual, Blocks) else usual
+
+    def default_solver(self) -> TaskSolver:
+        whole = self.whole_solver()
+        return Blocks(24, 8, whole) if self.data.statistics.largest > _LARGEST_WHOLE_TASK else whole

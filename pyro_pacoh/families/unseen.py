@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..model.gaussian.semiseparable import Generators
 from ..parts import Points, Tree
-from .kernels import Kernel, both
+from .kernels import Featured, Kernel, both
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,13 @@ class Future(Kernel):
             + self.shocks**2 * shocks * (t / self.step).clamp(max=1)
         )
 
+    def generators(self, values: Tree, points: Points) -> Generators | None:
+        time = points.x[..., self.position, None]
+        return None if (time > self.last).any() else Generators.of_features(torch.zeros_like(time))
+
 
 @dataclass(frozen=True)
-class Beyond(Kernel):
+class Beyond(Featured):
     """Below `lows` and above `highs`, the inputs at `positions` have further, unknown slopes.
 
     Args:
@@ -62,11 +67,7 @@ class Beyond(Kernel):
 
     is_common = True
 
-    def __call__(self, values: Tree, a: Points, b: Points) -> Tensor:
-        def distances(points: Points) -> Tensor:
-            x = points.x[..., list(self.positions)]
-            lows, highs, slopes = map(x.new_tensor, (self.lows, self.highs, self.slopes))
-            return torch.cat([slopes * (lows - x).relu(), slopes * (x - highs).relu()], -1)
-
-        u, v = both(distances, a, b)
-        return u @ v.mT
+    def features(self, values: Tree, points: Points) -> Tensor:
+        x = points.x[..., list(self.positions)]
+        lows, highs, slopes = map(x.new_tensor, (self.lows, self.highs, self.slopes))
+        return torch.cat([slopes * (lows - x).relu(), slopes * (x - highs).relu()], -1)

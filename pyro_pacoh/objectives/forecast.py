@@ -1,19 +1,23 @@
 """Training on episodes that are cut as they will be in use."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Self
 
+import pyro.distributions as dist
 import torch
 from torch import Tensor
 
 from ..model.base import Model
-from ..model.evidence import closed_form_of
+from ..model.gaussian.exact import NormalTargets, log_evidence
+from ..model.gaussian.program import GaussianProgram, TaskPrior
 from ..model.objectives import Fidelity, Objective
 from ..model.temperatures import Temperatures
 from ..runtime.tracing import Sites
 from ..tasks import Batch, Tasks
 
-_MOST_QUERIES = 6
+_MOST_QUERIES = 32
+_MOST_INDEPENDENT = 6
 
 
 @dataclass(frozen=True)
@@ -22,7 +26,7 @@ class Forecast(Objective):
 
     The evidence scores each point given all earlier ones, so it rewards the next step. This
     rewards what a forecast is asked for, which matters when the model is wrong or tasks drop out.
-    Each density is a ratio of two evidences, so the model must have them in closed form.
+    The model must be Gaussian, with one target.
 
     Args:
         position: of the input that orders the points; None takes them as they come.
@@ -45,24 +49,43 @@ class Forecast(Objective):
     def __call__(
         self, model: Model, phi: Sites, batch: Batch, temperatures: Temperatures
     ) -> Tensor:
-        tasks, points = batch.mask.shape
+        context, query, weights = self.episodes(batch)
+        program, power = model.gaussian, temperatures.powers(batch.sizes)
+        assert program
+        errors, log_slopes, df, here = self.errors(program, phi, context, power, query)
+        law = dist.Normal(0.0, 1.0) if df is None else dist.StudentT(df[:, None])
+        later = (weights * (law.log_prob(errors) + log_slopes)).sum(-1)
+        return self.context_weight * log_evidence(here, context, power) + later
+
+    def episodes(self, batch: Batch) -> tuple[Batch, Batch, Tensor]:
+        """The contexts, evenly spaced later points, and the weight of each of those."""
+        points = batch.mask.shape[1]
         steps, size = torch.arange(points).to(batch.y), min(self.context_size, points)
         keys = steps if self.position is None else batch.x[..., self.position]
         order = keys.where(batch.mask, torch.inf).argsort(dim=-1, stable=True)
-        context, power = batch.take(points=order[:, :size]), temperatures.powers(batch.sizes)
-        known = closed_form_of(model).log_evidence(phi, context, power)
-        if not (count := min(points - size, _MOST_QUERIES)):
-            return self.context_weight * known
-        later = (batch.sizes - size).clamp(min=0)
-        taken = later.clamp(1, count)[:, None]
-        chosen = size + ((steps[:count] + 0.5) * later[:, None] / taken).long()
-        each = torch.arange(tasks, device=order.device).repeat_interleave(count)
-        last = order.gather(1, chosen.clamp(max=points - 1)).view(-1, 1)
-        extended = batch.take(each, torch.cat([order[each, :size], last], 1))
-        gains = (
-            closed_form_of(model).log_evidence(phi, extended, power[each]).view(tasks, count)
-            - known[:, None]
-        )
-        average = (gains * (steps[:count] < taken)).sum(-1) / taken[:, 0]
+        count = min(max(points - size, 1), _MOST_QUERIES)
+        later = (batch.sizes - size).clamp(min=0)[:, None]
+        taken = later.clamp(1, count)
+        chosen = size + ((steps[:count] + 0.5) * later / taken).long()
+        query = batch.take(points=order.gather(1, chosen.clamp(max=points - 1)))
         # A task's forecasts err together, so q of them count as √q independent ones.
-        return self.context_weight * known + later.clamp(max=_MOST_QUERIES).sqrt() * average
+        weights = later.clamp(max=_MOST_INDEPENDENT).sqrt() / taken * (steps[:count] < taken)
+        own = query.powers(torch.ones_like(batch.sizes))
+        return batch.take(points=order[:, :size]), query, weights * own
+
+    @staticmethod
+    def errors(
+        program: GaussianProgram, phi: Sites, context: Batch, power: Tensor, query: Batch
+    ) -> tuple[Tensor, Tensor, Tensor | None, TaskPrior]:
+        """The standardised errors, their log slopes in y, ν, and the context's prior."""
+        (here, there), powers = program.pair(phi, context, query), context.powers(power)
+        y, noise, _ = NormalTargets.of(here, context)
+        update = here.functions.update(y, powers / noise.square())
+        mean, variance = there.functions.posterior(here.functions.process, update)
+        y, noise, log_constant = NormalTargets.of(there, query)
+        variance, df = variance + noise.square(), here.df
+        if df is not None:
+            before, df = df, df + powers.sum(-1)
+            variance = variance * ((before + update.quadratic) / df)[:, None]
+        log_slopes = log_constant + (noise.square() * (2 * math.pi) / variance).log() / 2
+        return (y - mean) * variance.rsqrt(), log_slopes, df, here

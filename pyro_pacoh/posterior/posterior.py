@@ -26,6 +26,7 @@ from .calibration import Calibration
 from .fit import Fit, TaskEvidence, draw_from
 from .gibbs import StackedGibbs, possible
 from .guards import warn_of_context
+from .outliers import implausible, set_aside, suspects
 from .overlaps import seen_before
 from .scores import Scores, as_episodes, evaluate
 from .simulation import log_jacobians
@@ -33,6 +34,8 @@ from .summary import describe
 from .support import Support
 from .task import TaskPosterior, TaskPosteriors
 from .training import Training
+
+_SPARE_WEIGHT = 1e-30
 
 
 @dataclass(frozen=True, eq=False)
@@ -197,6 +200,10 @@ class Posterior:
     ) -> StackedGibbs:
         """Adapt to contexts that follow `schema`."""
         weights = {self.leading_name: 0.0} | self.used
+        if spare := self.fits.keys() - self.used.keys():  # they step in where no other can
+            takes = [possible(self.fits[name].model, contexts) for name in self.used]
+            if not np.any(takes, 0).all():
+                weights |= {name: _SPARE_WEIGHT for name in self.fits if name in spare}
         fits, shares = {name: self.fits[name] for name in weights}, np.array([*weights.values()])
         adapted = StackedGibbs.of(fits, shares, self.support, contexts, method, weighted, seed)
         return adapted.widened(self.stretch)
@@ -326,6 +333,9 @@ class Posterior:
     ) -> TaskPosteriors:
         """`adapt` for many new tasks in one batched call."""
         contexts = self.conformed(contexts)
+        if typical := self.support.typical:
+            wrong = implausible(self.condition, contexts, suspects(contexts, np.array(typical)))
+            contexts = set_aside(contexts, wrong, "context")
         warn_of_context(self.training.extents, contexts)
         adapted = self.condition(contexts, method, weighted, seed)
         return TaskPosteriors(self, contexts, adapted, method, weighted, seed)

@@ -1,5 +1,6 @@
 """The values that a mixture's predictions may take."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,6 +21,7 @@ class Support:
         least: what a context's target is read as if it is negative, or 0 where this is positive.
         bounds_density: if false, the bounds leave the density and the spread as they were, and
             only clip the mean.
+        typical: a rough value of each target. With it, a context's outliers are set aside.
     """
 
     lower: Any = -np.inf
@@ -27,6 +29,7 @@ class Support:
     whole: bool = False
     least: Any = -np.inf
     bounds_density: bool = True
+    typical: Sequence[float] = ()
 
     @property
     def limits(self) -> np.ndarray:

@@ -9,6 +9,7 @@ from scipy import integrate, stats
 
 import pyro_pacoh as pacoh
 from pyro_pacoh.auto import stacking
+from pyro_pacoh.auto.trial import of_later_times, of_new_tasks
 from pyro_pacoh.families.additive import Serial
 from pyro_pacoh.inference.laplace import Gaussian, Laplace
 from pyro_pacoh.likelihoods.warps import Positive, Warped
@@ -105,9 +106,11 @@ def test_forecast_scores_the_later_points_as_a_prediction_does():
 )
 def test_held_out_episodes_are_cut_as_asked(size, cuts):
     tasks = tasks_of(panel(10, 6))
-    (context, query), sources = stacking.trial_of(tasks, size, cuts, seed=0)
+    rounds = of_new_tasks(tasks, size, cuts, seed=0).rounds
+    sources = np.concatenate([each.sources for each in rounds])
+    context, query = ([task for each in rounds for task in each.episodes[i]] for i in (0, 1))
     assert set(sources) == set(range(10))
-    assert set(context.sizes) == {2: {2}, 0.5: {3}, None: {1, 2, 3, 4, 5}}[size]
+    assert {len(task.x) for task in context} == {2: {2}, 0.5: {3}, None: {1, 2, 3, 4, 5}}[size]
     are_earliest = []
     for known, asked in zip(context, query, strict=True):
         assert sorted([*known.x[:, 0], *asked.x[:, 0]]) == list(range(6))
@@ -115,23 +118,22 @@ def test_held_out_episodes_are_cut_as_asked(size, cuts):
     assert all(are_earliest) == (cuts == ["day"])
 
 
+def test_backtests_forecast_the_latest_times_from_earlier_rows():
+    rounds = of_later_times(tasks_of(panel(4, 12)), 0, None)
+    assert [each.origin.time for each in rounds] == [9, 7]
+    for (context, query), _, _, origin in rounds:
+        assert context.x[:, 0].max() == origin.time
+        assert set(query.x[:, 0].tolist()) == {origin.time + 1, origin.time + 2}
+
+
 def scores_of(y, members):
-    densities = [[stats.norm.logpdf(y, m, sd * s) for s in stacking.STRETCHES] for m, sd in members]
-    return np.array([[*each, 0 * y] for each in densities])
-
-
-def test_a_wide_member_with_large_errors_is_dropped():
-    trial = stacking.trial_of(tasks_of(panel(100, 5)), 1, ["day"], seed=0)
-    y = np.random.default_rng(0).standard_t(2, 400)
-    results = scores_of(y, [(0, 1), (3, 6)])
-    assert stacking.stacked(results, trial)[0][1] > 0.05  # for its tails
-    results[:, -1] = np.abs(y), np.abs(y - 3)
-    assert stacking.stacked(results, trial)[0][1] == 0
+    stretches = stacking.STRETCHES[:, None]
+    return np.array([stats.norm.logpdf(y, mean, sd * stretches) for mean, sd in members])
 
 
 def test_stacking_finds_the_true_mixture_and_spread():
-    trial = stacking.trial_of(tasks_of(panel(300, 13)), 1, ["day"], seed=0)
-    rng, count = np.random.default_rng(0), len(trial.episodes.query.y)
+    trial = of_new_tasks(tasks_of(panel(300, 13)), 1, ["day"], seed=0)
+    rng, count = np.random.default_rng(0), len(trial.owners)
     y = np.where(rng.random(count) < 0.7, -3, 3) + rng.normal(0, 1.2, count)
     weights, stretch = stacking.stacked(scores_of(y, [(-3, 1), (3, 1), (30, 1)]), trial)
     np.testing.assert_allclose(weights, [0.7, 0.3, 0], atol=4 * np.sqrt(0.21 / count))
@@ -139,7 +141,7 @@ def test_stacking_finds_the_true_mixture_and_spread():
 
 
 def test_ten_tasks_do_not_decide_between_near_equals():
-    trial = stacking.trial_of(tasks_of(panel(10, 4)), 2, ["day"], seed=0)
+    trial = of_new_tasks(tasks_of(panel(10, 4)), 2, ["day"], seed=0)
     for seed in range(20):
         y = np.random.default_rng(seed).normal(size=20)
         weights, _ = stacking.stacked(scores_of(y, [(-0.2, 1), (0.2, 1)]), trial)

@@ -13,21 +13,25 @@ RNG, FRAME, INF = np.random.default_rng(0), panel(40, 6), np.inf
 
 
 def reading(tasks, log=None, time=None, period=None):
-    return read(tasks, read_target(tasks, None, None), log, time, period)
+    return read(tasks, read_target(tasks, None, None).readings[0], log, time, period)
+
+
+def kinds(target):
+    return " ".join(each.kind for each in target.readings)
 
 
 @pytest.mark.parametrize(
-    ("y", "kind", "bounds"),
+    ("y", "expected", "bounds"),
     [
         (RNG.normal(size=240), "real", (-INF, INF)),
-        (RNG.lognormal(size=240), "positive", (0, INF)),
-        (RNG.normal(170, 10, 240).round(), "positive", (0, INF)),
-        (RNG.normal(12, 3, 240).clip(max=15), None, (0, 15)),
-        (RNG.beta(4, 1, 240), "real", (0, 1)),
-        (RNG.poisson(1.0, 240), "count", (-INF, INF)),
-        (RNG.negative_binomial(1, 0.05, 240), "count", (-INF, INF)),
+        (RNG.lognormal(size=240), "real positive", (-INF, INF)),
+        (np.r_[100, RNG.normal(70, 8, 239).round()], "real positive count", (-INF, INF)),
+        (RNG.normal(12, 3, 240).clip(max=15), "real positive", (-INF, 15)),
+        (RNG.normal(size=240).clip(min=0), "real positive hurdle", (0, INF)),
+        (RNG.beta(4, 1, 240), "real positive proportion", (-INF, INF)),
+        (RNG.poisson(1.0, 240), "real positive count ordinal", (0, INF)),
         (RNG.integers(0, 2, 240), "binary", (-INF, INF)),
-        (RNG.integers(1, 6, 240), "ordinal", (1, 5)),
+        (RNG.integers(17, 24, 240), "real positive count ordinal", (-INF, INF)),
         (
             pd.Categorical.from_codes(RNG.integers(0, 3, 240), list("cab"), True),
             "ordinal",
@@ -36,17 +40,17 @@ def reading(tasks, log=None, time=None, period=None):
         (RNG.choice(list("abc"), 240), "classes", (-INF, INF)),
     ],
 )
-def test_the_targets_kind_and_range(y, kind, bounds):
+def test_the_readings_of_a_target_and_its_bounds(y, expected, bounds):
     found = read_target(tasks_of(FRAME.assign(y=y)), None, None)
-    assert found.kind == kind or (kind is None and found.kind in ("real", "positive"))
-    assert tuple(found.limits[:2]) == bounds
+    assert (kinds(found), tuple(found.bounds)) == (expected, bounds)
 
 
 def test_the_target_can_be_overruled():
     counts = tasks_of(FRAME.assign(y=RNG.poisson(3.0, 240)))
-    assert isinstance(read_target(counts, "real", None).likelihood, pacoh.likelihoods.Gaussian)
+    assert kinds(read_target(counts, "real", None)) == "real positive"
+    assert kinds(read_target(counts, "count", None)) == "count"
     free = read_target(tasks_of(FRAME), None, (None, None))
-    assert (free.kind, *free.limits) == ("real", -INF, INF, -INF)
+    assert (kinds(free), *free.bounds) == ("real", -INF, INF)
     with pytest.raises(pacoh.InputError, match="not within 0 to 1"):
         read_target(tasks_of(FRAME), None, (0, 1))
 
@@ -56,10 +60,10 @@ def test_logarithms_and_time_are_found_and_can_be_overruled():
     found = reading(tasks)
     assert [each.name for each in found.inputs] == ["log(size)", "day"]
     assert (found.axis.name, found.is_time) == ("day", True)
+    assert np.corrcoef(found.inputs[0].values[:, 0], np.log(FRAME["size"]))[0, 1] > 0.99
     logs = np.log(FRAME["size"])
-    np.testing.assert_allclose(
-        found.inputs[0].values[:, 0], (logs - logs.mean()) / logs.std(ddof=0)
-    )
+    given = reading(tasks, log=["size"]).inputs[0].values[:, 0]
+    np.testing.assert_allclose(given, (logs - logs.mean()) / logs.std(ddof=0))
     other = reading(tasks, log=["day"], time="size")
     assert [each.name for each in other.inputs] == ["size", "log(day)"]
     assert other.axis.name == "size"
@@ -76,17 +80,15 @@ def test_a_period_is_found_in_the_units_of_the_data(own_phase):
         + rng.normal(0, 0.5, 480)
     )
     tasks = tasks_of(frame.assign(y=y), x=["day"])
-    assert reading(tasks).period * frame["day"].std(ddof=0) == pytest.approx(7, rel=0.02)
-    assert reading(tasks, period=False).period is None
+    assert reading(tasks).cycles[0].period * frame["day"].std(ddof=0) == pytest.approx(7, rel=0.02)
+    assert not reading(tasks, period=False).cycles
     assert "period 30 in 'day'" in reading(tasks, period=30).decisions[-1]
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_random_walks_have_no_period(seed):
     steps = np.random.default_rng(seed).normal(size=(12, 40))
-    assert (
-        reading(tasks_of(panel(12, 40).assign(y=steps.cumsum(1).ravel()), x=["day"])).period is None
-    )
+    assert not reading(tasks_of(panel(12, 40).assign(y=steps.cumsum(1).ravel()), x=["day"])).cycles
 
 
 def test_idle_inputs_are_screened_out():

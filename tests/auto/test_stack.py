@@ -81,7 +81,7 @@ def test_it_says_what_it_decided(posterior):
     text = " ".join(repr(posterior).split())
     for words in (
         "y is a positive amount",
-        "Logarithms are taken of 'size'",
+        "Logarithms are tried of 'size'",
         "'day' is time",
         "scaled",
     ):
@@ -103,11 +103,12 @@ def test_forecasts_stay_within_a_scale_unless_the_context_leaves_it():
     assert (beyond.predict(NEW[3:]).quantile(0.99) > 1).all()
 
 
-def test_a_zero_where_all_were_positive_is_named_and_survived(posterior):
-    with pytest.warns(pacoh.ReliabilityWarning, match="Column 'y' has 0 .* is read as"):
-        zero = posterior.adapt(NEW[:1].assign(y=0.0))
-    half_the_least = posterior.adapt(NEW[:1].assign(y=TASKS.y.min().item() / 2))
-    np.testing.assert_allclose(zero.predict(NEW[1:]).mean, half_the_least.predict(NEW[1:]).mean)
+def test_a_zero_where_all_were_positive_goes_to_the_reading_that_allows_it(posterior):
+    context = NEW[:1].assign(y=0.0)
+    assert posterior.weights["mixed as real"] == 0
+    alone = replace(posterior.members["mixed as real"], stretch=posterior.stretch)
+    found, expected = (each.adapt(context).predict(NEW[1:]) for each in (posterior, alone))
+    np.testing.assert_allclose(found.mean, expected.mean)
 
 
 def test_it_is_saved_whole(posterior, tmp_path):
@@ -150,7 +151,7 @@ def test_a_wrong_member_is_named_on_loading(tmp_path):
 def test_a_method_reaches_the_members_and_a_users_model_is_one(tmp_path):
     auto = pacoh.Auto(members=["mixed"], extra={"mine": own_model()})
     posterior = pacoh.fit(auto, TASKS, "map", steps=150, seed=0, progress=False)
-    assert [member.method.name for member in posterior.members.values()] == ["map", "map"]
+    assert {member.method.name for member in posterior.members.values()} == {"map"}
     assert posterior.weights["mine"] < 0.3  # it ignores the inputs
     posterior.save(tmp_path / "auto.pacoh")
     with pytest.raises(pacoh.ModelError, match="member 'mine' is your own code"):
@@ -164,7 +165,7 @@ def test_a_method_reaches_the_members_and_a_users_model_is_one(tmp_path):
 def test_a_member_that_breaks_is_dropped_with_a_note(posterior):
     with pytest.warns(pacoh.PacohWarning, match="'mine' is left out.*by zero"):
         rest = fit(TASKS, extra={"mine": own_model(lambda: 1 / 0)})
-    assert rest.weights.to_dict() == {"mixed": 1}
+    assert rest.weights.to_dict() == {"mixed": 1, "mixed as real": 0}
     assert "'mine' is left out" in rest.decisions[-1]
 
 
@@ -175,10 +176,10 @@ def test_a_time_budget_ends_a_member_midway(monkeypatch):
     monkeypatch.setattr(learner, "time", Clock)
     monkeypatch.setattr(members, "time", Clock)
     monkeypatch.setattr(running, "time", Clock)
-    posterior = fit(TASKS[:6], ["mixed", "network"], seconds=15)
-    assert list(posterior.members) == ["mixed"]
+    posterior = fit(TASKS[:6], ["mixed", "network"], seconds=15, bounds=(None, None))
+    assert "network" not in posterior.members
     assert posterior.decisions[-1] == "The member 'network' is left out, since the time was up."
-    assert Clock.time() <= 18
+    assert Clock.time() <= 22  # and not after the 24 looks of a whole run
 
 
 def test_ctrl_c_keeps_the_members_so_far():
@@ -188,7 +189,7 @@ def test_ctrl_c_keeps_the_members_so_far():
     with pytest.warns(pacoh.PacohWarning, match="Ctrl-C"):
         posterior = fit(TASKS[:6], ["mixed", "network"], extra={"mine": own_model(interrupt)})
     assert posterior.interrupted
-    assert list(posterior.members) == ["mixed"]
+    assert "network" not in posterior.members
 
 
 def test_options_for_one_model_are_refused():
@@ -224,7 +225,8 @@ def variants():
 def test_every_kind_of_table_is_learned_from(frame, options):
     train, test = tasks_of(frame, **options).split(30, seed=0)
     posterior = fit(train, ["mixed", "scaled"], context_size=3, by="day")
-    assert list(posterior.members) == ["mixed", "scaled"]
+    assert {"mixed", "scaled"} <= set(posterior.members)
+    assert "left out" not in " ".join(posterior.decisions)
     context, query = test.split_points(3, by="day")
     nothing = context.split_points(0).context
     adapted, unadapted = (posterior.evaluate(pacoh.Episodes(c, query)) for c in (context, nothing))

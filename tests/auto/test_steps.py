@@ -18,7 +18,7 @@ def tasks_of(draw, count=30, time=TIME):
 
 
 def chosen(tasks, time=None):
-    return jumps(tasks, read(tasks, read_target(tasks, None, None), None, time, False))
+    return jumps(tasks, read(tasks, read_target(tasks, None, None).readings[0], None, time, False))
 
 
 def staying(rng):
