@@ -24,11 +24,9 @@ class DataSpec:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     statistics: Statistics = field(default_factory=Statistics)
     capabilities: Capabilities = field(default_factory=Capabilities)
-    facts: Any = None  # until the last readers have moved
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "statistics", self.statistics.to(**self.like))
-        object.__setattr__(self, "facts", self.statistics.flattened())
 
     def with_statistics(self, **values: Any) -> Self:
         """A copy that also knows these."""

@@ -12,7 +12,7 @@ from ...inference.approximation import Approximation
 from ...inference.draws import Draws
 from ...inference.svgd import SVGD
 from ...inference.vi import VI
-from ...model.evidence import LEAST_SAMPLE_SIZE
+from ...model.sampling import LEAST_SAMPLE_SIZE
 from ...posterior.arviz.compat import highest_k, pareto_smooth
 from ..density import density, draws_by_chain, evenly, task_weights
 from .examination import CannotCheckError, Examination
