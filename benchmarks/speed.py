@@ -210,7 +210,7 @@ def cpu_seconds():
 
 def timed(job, way, profile):
     """The table's cell for one job."""
-    profiler, shown, start = cProfile.Profile(time.process_time), io.StringIO(), cpu_seconds()
+    profiler, shown, start = cProfile.Profile(), io.StringIO(), cpu_seconds()
     try:
         with contextlib.redirect_stderr(shown):
             profiler.runcall(job) if profile else job()

@@ -401,3 +401,13 @@ def test_a_callers_modes_of_torch_change_no_result(mode):
     with mode():
         inside = results()
     torch.testing.assert_close(inside, results(), rtol=0, atol=0)
+
+
+def test_predictions_show_a_bar_only_once_they_prove_long(monkeypatch, capsys):
+    tasks = pacoh.datasets.Sinusoid().tasks()
+    posterior = pacoh.fit(pacoh.Linear(), tasks[:10], "map", steps=2, progress=False)
+    monkeypatch.setattr("pyro_pacoh.posterior.bulk.TASKS_AT_ONCE", 5)
+    for patience, options, is_shown in ((1e6, {}, 0), (0, {"progress": False}, 0), (0, {}, 1)):
+        monkeypatch.setattr("pyro_pacoh.runtime.jobs._BRIEF_SECONDS", patience)
+        posterior.evaluate(tasks[10:], **options)
+        assert ("scoring" in capsys.readouterr().err) == is_shown

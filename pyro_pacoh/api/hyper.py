@@ -281,7 +281,7 @@ class HyperPosterior(Posterior):
             training: for a loaded prior, the training tasks against which fresh ones are checked.
             assume_fresh: skip the check that the fit has not seen the tasks.
             seed: for the splits and draws. Choose it beforehand, as trying several costs δ.
-            progress: show a bar.
+            progress: show a bar, if this takes over two seconds.
         """
         from ..bounds.certificate import certify
 
@@ -334,7 +334,7 @@ class HyperPosterior(Posterior):
         held_out: Tasks | Episodes | None = None,
         refit: bool = True,
         seed: int | None = 0,
-        progress: bool = False,
+        progress: bool = True,
     ) -> "Diagnosis":
         """Check the fit, and say in plain words what looks wrong and what to try.
 
@@ -368,7 +368,7 @@ class HyperPosterior(Posterior):
         folds: int = 3,
         seed: int | None = 0,
         executor: Executor | None = None,
-        progress: bool = False,
+        progress: bool = True,
     ) -> "HyperPosterior":
         """This posterior with the scores that `check_shift` needs. They are saved with it.
 

@@ -80,7 +80,7 @@ def certify(
     training: Tasks | pd.DataFrame | None = None,
     assume_fresh: bool = False,
     seed: int | None = 0,
-    progress: bool = False,
+    progress: bool = True,
 ) -> Certificate:
     """See `HyperPosterior.certify`."""
     loss, seed = as_loss(_usual_loss(posterior) if loss is None else loss), chosen_seed(seed)

@@ -41,7 +41,7 @@ def calibrate(
     training: Tasks | pd.DataFrame | None = None,
     assume_fresh: bool = False,
     seed: int | None = 0,
-    progress: bool = False,
+    progress: bool = True,
 ) -> Fitted:
     """See `HyperPosterior.calibrate`."""
     check_count("draws", draws)

@@ -218,7 +218,7 @@ class Posterior:
         method: SolverLike = None,
         seed: int | None = 0,
         executor: Executor | None = None,
-        progress: bool = False,
+        progress: bool = True,
         cold_start: bool = False,
     ) -> pd.DataFrame:
         """Predict for a long table of tasks, in any order of rows.
@@ -349,7 +349,7 @@ class Posterior:
         method: SolverLike = None,
         seed: int | None = 0,
         executor: Executor | None = None,
-        progress: bool = False,
+        progress: bool = True,
     ) -> pd.DataFrame:
         """`Prediction.to_frame` for any number of tasks, in bounded memory.
 
@@ -369,7 +369,7 @@ class Posterior:
         method: SolverLike = None,
         seed: int | None = 0,
         executor: Executor | None = None,
-        progress: bool = False,
+        progress: bool = True,
     ) -> Scores:
         """Adapt to some points of each task, and score the predictions of the others.
 

@@ -8,10 +8,10 @@ from functools import cached_property, partial
 import numpy as np
 import pandas as pd
 import torch
-from tqdm.auto import tqdm
 
 from ..errors import InputError
 from ..model.solver import SolverLike
+from ..runtime.jobs import progress_bar
 from ..settings import check_level
 from ..tasks import Episodes, Tasks
 from .bulk import chunks, over_chunks
@@ -119,8 +119,11 @@ def predictions(
     progress: bool = False,
 ) -> Iterator[tuple[Prediction, Tasks]]:
     """Predictions with their queries, some tasks at a time. Tasks with no query are left out."""
-    for context, query in tqdm(chunks(posterior, episodes), "scoring", disable=not progress):
-        yield posterior.adapt_many(context, method=adaptation, seed=seed).predict(query), query
+    parts = chunks(posterior, episodes)
+    with progress_bar("scoring" if progress else None, len(parts), is_brief=True) as bar:
+        for context, query in parts:
+            yield posterior.adapt_many(context, method=adaptation, seed=seed).predict(query), query
+            bar.update()
 
 
 def evaluate(

@@ -21,6 +21,7 @@ from .pickling import JobPickler, Pickled, result_of, run_pickled, users_modules
 
 _SECONDS_BEFORE_STARTING = 0.3
 _IDLE_SECONDS = 120
+_BRIEF_SECONDS = 2.0
 _MOST_WORKERS = 15  # each holds its own torch, about 400 MB
 _MOST_BYTES = 2**31  # of the workers' copies of the data
 
@@ -84,10 +85,16 @@ def finished(
         results = _in_turn(function, jobs)
     else:
         results = _on_cores(function, jobs)
-    with tqdm(desc=progress, total=len(jobs), disable=not progress) as bar:
+    with progress_bar(progress, len(jobs), is_brief=is_local) as bar:
         for each in results:
             bar.update()
             yield each
+
+
+def progress_bar(label: str | None, count: int, is_brief: bool) -> tqdm:
+    """A bar for `count` jobs. Work that `is_brief` as a rule has one only once it proves long."""
+    is_shown = bool(label) and (count > 1 or not is_brief)
+    return tqdm(desc=label, total=count, disable=not is_shown, delay=_BRIEF_SECONDS * is_brief)
 
 
 def uninterrupted(fit: Fit) -> Fit:

@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 
 from ..errors import InputError
-from ..fitting.folds import Options, Split, fit_and_score
-from ..posterior.scores import Scores, joined, target_weights, task_means
+from ..fitting.folds import Options, Split, fit_quietly
+from ..posterior.scores import Scores, evaluate, joined, target_weights, task_means
 from ..runtime.isolation import child_seed
 from ..settings import check_count
 from ..tasks import Episodes, Tasks
@@ -95,7 +95,8 @@ def rolling_splits(
 
 def fit_and_forecast(options: Options, split: Split, level: float, time: str) -> Scores:
     """The job of one origin."""
-    scores = fit_and_score(options, split, level)
+    posterior = fit_quietly(options, split.train, split.seed).knowing(split.train.labels)
+    scores = evaluate(posterior, split.test, level, seed=split.seed)
     query, guess = split.test.query, naive_forecast(split, time)
     if query.schema.classes:
         beside, naive = "accuracy", task_means(guess == query.y.numpy(), query)

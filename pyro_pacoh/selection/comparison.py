@@ -109,7 +109,7 @@ def _attempt(scorer: Scorer, options: Options, split: Split, level: float) -> Sc
 
 
 def _score(posterior: Any, options: Options, split: Split, level: float) -> Scores:
-    return posterior.evaluate(split.test, level=level, seed=split.seed)
+    return posterior.evaluate(split.test, level=level, seed=split.seed, progress=False)
 
 
 def _model(candidate: Candidate) -> Any:
