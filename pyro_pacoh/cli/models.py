@@ -30,7 +30,10 @@ LIKELIHOODS |= {
     f"hurdle-{base}": ("Hurdle", *LIKELIHOODS[base])
     for base in ("poisson", "negative-binomial", "gamma", "lognormal")
 }
-_SETTINGS = {"overdispersed-binomial": {"overdispersed": True}}
+_SETTINGS = {
+    "binomial": {"overdispersed": False},
+    "overdispersed-binomial": {"overdispersed": True},
+}
 _OF_AUTO = ("target", "context_size", "bounds", "log", "time", "period", "members", "seconds")
 # These describe the fit of one model, so without --model they ask for a GP.
 _OF_ONE = ("likelihood", "method", "lam", "beta", "checkpoint")

@@ -188,7 +188,8 @@ class Linear(GaussianPrior):
             points, most = (128, 16) if self.latent_shape else (256, 128)
         batch_size = min(most, max(4, round(points / tasks.sizes.mean())))
         rows = rows_needed(tasks) if self.needs_only_moments else len(tasks.x)
-        work = rows * self.layout.points_a_row**2 * (self._width + (0 if self.is_exact else 20))
+        points = rows * math.prod(self.latent_shape) * self.layout.points_a_row
+        work = points * (self._width + (0 if self.is_exact else 20))
         usual = Defaults((SVGD(particles=16),), 500, 0.05, batch_size, span=(0.4, 8.0))
         return replace(usual, work=work, levels=self._pooling.sizes)
 

@@ -29,7 +29,6 @@ from ..runtime.isolation import child_seed, isolated
 from ..runtime.jobs import finished
 from ..tasks import Episodes, Tasks
 from .confidence import with_best_adaptation
-from .dispersion import warn_of_dispersion
 from .sharding import averaged, own_shard
 from .units import warn_of_units
 
@@ -222,7 +221,6 @@ def _checked(fit: Fit) -> Fit:
     evidence, tasks = fit.objective.estimator_of_evidence, cast(Tasks, fit.tasks)
     if fit.is_finished:
         warn_of_units(fit, tasks)
-        warn_of_dispersion(fit, tasks)
     if evidence is None or evidence.is_exact:
         return fit
     chosen = np.unique(np.linspace(0, len(tasks) - 1, _TASKS_TO_CHECK).astype(int))

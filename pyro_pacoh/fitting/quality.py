@@ -1,5 +1,6 @@
 """Which of the quick checks a finished fit can afford, and the warning that follows."""
 
+import math
 from dataclasses import replace
 from typing import cast
 
@@ -17,6 +18,7 @@ from ..tasks import Tasks
 from .chains import target_of
 
 _POINTS_TO_WEIGH, _POINTS_TO_COMPARE = 5_000, 20_000
+_MISFIT_TO_PREDICT = 10.0
 _SHORT = 0.25  # of the distance that the model's own schedule can cover
 
 
@@ -31,12 +33,13 @@ def whole_target(posterior: Fit, frame: tuple[Tensor, Tensor]) -> Target:
     return target_of(replace(posterior, batch_size=posterior.temperatures.tasks), NUTS(), frame)
 
 
-def needs_a_sampler(posterior: Fit) -> bool:
-    """Whether a finished fit is a Gaussian that does not match, and NUTS can take its place."""
-    if posterior.interrupted or not quality.not_gaussian(posterior.chains[0]):
+def needs_a_sampler(fit: Fit) -> bool:
+    """Whether φ is there to be read, its Gaussian does not match, and NUTS can take its place."""
+    if fit.interrupted or not quality.not_gaussian(fit.chains[0]):
         return False
     with isolated(0):
-        return posterior.model.defaults(cast(Tasks, posterior.tasks)).affords_a_sampler
+        usual = fit.model.defaults(cast(Tasks, fit.tasks))
+    return usual.is_interpreted and usual.affords_a_sampler
 
 
 def warn_if_poor(posterior: Posterior) -> Posterior:
@@ -62,6 +65,12 @@ def warn_if_poor(posterior: Posterior) -> Posterior:
 def caveat(fit: Fit, tasks: Tasks) -> str | None:
     """What is wrong with a finished fit to these tasks, as far as a quick check can tell."""
     with isolated(0):
+        chain = fit.chains[0]
+        # A ready model's φ is there to predict, for which a rough Gaussian does as well as NUTS.
+        is_usable = chain.history.get("misfit", [math.inf])[-1] < _MISFIT_TO_PREDICT
+        is_done = is_usable and chain.method.has_converged(chain.state)
+        if is_done and not fit.model.defaults(tasks).is_interpreted:
+            return None
         return quality.caveat(
             fit.chains, fit.schedule, lambda: _compared(replace(fit, tasks=tasks), tasks)
         )

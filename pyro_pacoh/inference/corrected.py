@@ -12,11 +12,13 @@ from .laplace import Gaussian, GaussianMethod, Laplace, balanced_noise
 from .method import Schedule, State, Statistics
 from .target import Target
 
+MOST_MISFIT = 0.45
+
 _STEPS_TO_THE_MODE, _MOST_ROUNDS = 150, 10
 _POINTS_A_ROUND, _MOST_PAIRS = 2**16, 128
 _SETTLED = 0.15  # a round's largest move of a mean, in standard deviations; half that of a spread
 _PRECISION_FACTORS = (0.5, 8.0)  # the least and the most in one round
-_MOST_WIDENING, _HOPELESS = 1.0, 100.0  # misfits
+_HOPELESS = 100.0  # a misfit
 _ENTROPY = math.log(2 * math.pi * math.e) / 2
 
 
@@ -28,7 +30,8 @@ class CorrectedLaplace(GaussianMethod):
     takes the scores at 2D or more draws, and makes their least-squares line the Gaussian's own.
     That Gaussian is too narrow, to second order by the covariance of the line's residuals, which is
     therefore added. The largest share that a coordinate's variance gains so is the history's
-    "misfit". Unlike importance weights, it can judge a fit of hundreds of unknowns.
+    "misfit". Unlike importance weights, it can judge a fit of hundreds of unknowns. Above 0.45 the
+    second order no longer holds, as for a spread that may be zero, and nothing is added.
     """
 
     name = "corrected_laplace"
@@ -78,7 +81,7 @@ def _round(
     after = (axes * values ** (-rate / 2)) @ axes.mT @ root
     change = (after.norm(dim=-2, keepdim=True) / spread).log()
     move = (torch.maximum((shift / spread).abs(), 2 * change.abs()) / rate).max().item()
-    added = residuals * ((_MOST_WIDENING / misfit).clamp(max=1) / len(noise)).sqrt()
+    added = residuals * (misfit <= MOST_MISFIT) / math.sqrt(len(noise))
     widened = torch.linalg.qr(torch.cat([after, added], -2), mode="r").R
 
     mode, is_finite = before.mode + shift.to(parameters), points.value.isfinite()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..errors import FitError
 from .approximation import Approximation, constrain
+from .corrected import MOST_MISFIT
 from .laplace import gaussian_near
 from .method import Schedule
 from .nuts import NUTS
@@ -22,7 +23,6 @@ _FEWEST_STEPS = 10
 _DRAWS = 4000
 _FEWEST_EFFECTIVE, _EFFECTIVE_A_WALKER, _SEGMENTS = 40, 2.5, 24
 _MOST_DIVERGING = 0.02
-_MOST_MISFIT = 0.45
 # In standard deviations. The first leaves room for noise, so that an error of 0.3 is not missed.
 TOLERANCE, ROUGH_TOLERANCE = 0.23, 0.75
 _USE_NUTS = 'Use method="nuts", or more steps.'
@@ -80,7 +80,7 @@ def unmixed(chains: Sequence[Approximation], schedule: Schedule) -> str | None:
 
 def not_gaussian(chain: Approximation) -> str | None:
     """Whether `CorrectedLaplace` had to correct so much that its result is in doubt."""
-    if not (misfit := chain.history.get("misfit", [0.0])[-1]) > _MOST_MISFIT:
+    if not (misfit := chain.history.get("misfit", [0.0])[-1]) > MOST_MISFIT:
         return None
     return (
         f"The posterior is far from Gaussian (misfit {misfit:.2g}), so this approximation is poor. "

@@ -1,7 +1,8 @@
 """Counts: of events in some exposure, and of successes in some trials."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import pyro.distributions as dist
 from torch import Tensor
@@ -127,16 +128,24 @@ class Binomial(Counts):
 
     Args:
         overdispersed: add a normal error to each row's log odds, whose sd is learned as
-            `overdispersion`. That is a mixed model's observation-level random effect.
+            `overdispersion`. That is a mixed model's observation-level random effect. By default
+            a ready model has it, unless rows have weights, or are all single trials.
     """
 
-    overdispersed: bool = False
+    overdispersed: bool | None = None
 
     link = "the log odds that a trial counts towards {target}"
 
     @property
     def has_row_effects(self) -> bool:
-        return self.overdispersed
+        return bool(self.overdispersed)
+
+    def sized(self, tasks: Tasks) -> Self:
+        if self.overdispersed is not None:
+            return self
+        # A row of weight 2 stands for two rows, but would have only one error.
+        can_tell = "weights" not in tasks.extras and (measures_of(tasks)["trials"] > 1).any()
+        return replace(self, overdispersed=bool(can_tell))
 
     def hyper_prior(self, sizes: Sizes) -> Tree:
         return {"overdispersion": sizes.positive(0.25, 1.0)} if self.overdispersed else {}

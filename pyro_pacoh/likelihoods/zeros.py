@@ -6,7 +6,7 @@ So the zeros of a new task say something of its function, as far as they did in 
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -51,6 +51,9 @@ class _ExtraZeros(Smooth):
     @property
     def is_multiplicative(self) -> bool:
         return self.base.is_multiplicative
+
+    def sized(self, tasks: Tasks) -> Self:
+        return replace(self, base=self.base.sized(tasks))
 
     @property
     def has_row_effects(self) -> bool:

@@ -287,7 +287,7 @@ class Model(Settings, ABC):
             is_softmax = isinstance(structure.likelihood, Categorical)
             if structure.has_outer or (is_softmax and structure.has_head):
                 return LastLayer()
-            return Variational(rounds=4) if is_softmax else Variational()
+            return Variational(rounds=4, coupled=True) if is_softmax else Variational()
         small = self.hypotheses.size() <= MOST_FOR_EIGEN
         return ImportanceSampling() if small else PriorSampling()
 

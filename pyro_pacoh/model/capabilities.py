@@ -25,6 +25,7 @@ class Capabilities:
         fills_in_place: under `vmap` it needs `BatchedBuffers`.
         can_reparameterise: gradients flow through draws from the prior.
         has_flexible_prior: there is a mixture or a flow, so a posterior may have several modes.
+        several_modes: a scan found them in the posteriors of "tasks", or only of short "contexts".
         has_continuous_latents: without one, a task's evidence is a finite sum.
         discrete: the number of values of each discrete entry of z.
         summed_sites: the same, by name, for the discrete latents that each point has.
@@ -56,6 +57,7 @@ class Capabilities:
     fills_in_place: bool = False
     can_reparameterise: bool = True
     has_flexible_prior: bool = False
+    several_modes: str | None = None
     has_continuous_latents: bool = True
     discrete: tuple[int, ...] = ()
     summed_sites: Mapping[str, int] | None = None

@@ -14,7 +14,9 @@ from ..inference.svgd import SVGD
 _USUAL_BATCHES = 16
 # Hyper-parameters, and work: for NUTS at once, and for a Gaussian with NUTS behind it.
 _FEW, _LITTLE_WORK = 30, 40_000
-_MANY, _WORK_TO_SAMPLE, _WORK_FOR_A_HESSIAN = 400, 200_000, 2e8
+_MANY, _WORK_TO_SAMPLE, _WORK_FOR_A_HESSIAN = 400, 60_000, 2e8
+# A model whose φ is there to predict gets these shares of the two.
+_SHARE_TO_SAMPLE, _SHARE_FOR_A_HESSIAN = 1 / 30, 1 / 10
 # Levels that make a site large, and the work for a Hessian above which such sites are summarised.
 _MANY_LEVELS, _QUICK_HESSIAN = 30, 2e6
 
@@ -55,19 +57,20 @@ class Defaults:
             return NUTS()
         large = {name: count for name, count in self.levels.items() if count > _MANY_LEVELS}
         small, is_slow = size - sum(large.values()), size * self.work > _QUICK_HESSIAN
-        is_affordable = small <= MOST_SMALL and self.affords_a_gaussian(2 * small)
+        is_affordable = small <= MOST_SMALL and 2 * small * self.work <= _WORK_FOR_A_HESSIAN
         if large and is_affordable and (is_slow or size > _MANY):
             return LowRankLaplace(sites=tuple(large))
         return CorrectedLaplace() if self.affords_a_gaussian(size) else self.methods[0]
 
     def affords_a_gaussian(self, size: int) -> bool:
         """Whether a few Hessians on all tasks are worth their time."""
-        return size <= _MANY and size * self.work <= _WORK_FOR_A_HESSIAN
+        share = 1 if self.is_interpreted else _SHARE_FOR_A_HESSIAN
+        return size <= _MANY and size * self.work <= share * _WORK_FOR_A_HESSIAN
 
     @property
     def affords_a_sampler(self) -> bool:
         """Whether NUTS is worth its time, where a Gaussian will not do."""
-        return self.work <= _WORK_TO_SAMPLE
+        return self.work <= _WORK_TO_SAMPLE * (1 if self.is_interpreted else _SHARE_TO_SAMPLE)
 
     def for_tasks(self, count: int, batch_size: int, method: Method) -> "Defaults":
         """The schedule for `count` tasks, whose steps grow with the root of the number of batches.

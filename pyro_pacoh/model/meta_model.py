@@ -32,7 +32,7 @@ from .solver import ClosedForm, TaskSolver
 from .user import guarantees
 from .user.code import Code, ThreeFunctions
 from .user.data_checks import check_precision, check_sizes, check_support
-from .user.estimators import better_estimator, gaussian_reading, tasks_per_step, work_of
+from .user.estimators import gaussian_reading, sampled_reading, tasks_per_step, work_of
 from .user.hierarchical import Hierarchical
 from .user.latents import Given, LatentsOnly, Recorded, Unmasked, sum_out
 from .user.layout import what_it_predicts
@@ -295,9 +295,7 @@ class MetaModel(Model):
             batching = how_it_batches(trial, lambda **f: model._knowing(**f).hypotheses)
             model = model._knowing(**batching)
             solver = gaussian_reading(model, tasks, bool(self._code.ready_model))
-            model = model._knowing(
-                **solver or {"evidence": better_estimator(model, trial.phi, tasks)}
-            )
+            model = model._knowing(**solver or sampled_reading(model, trial.phi, tasks))
         return model.data
 
     def _knowing(self, **capabilities: Any) -> Self:

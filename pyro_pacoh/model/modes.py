@@ -1,33 +1,46 @@
 """A proposal for Gibbs posteriors that may have several modes, or bend."""
 
 import math
+from functools import cache
 
 import torch
 from torch import Tensor
 from torch.quasirandom import SobolEngine
 
+from ..inference.laplace import Gaussian
 from ..inference.newton import log_normal
 from ..inference.target import Target
 from .cubature import cubature
 from .proposal import at_the_mode
 
 _REACH = 1.7  # of the points that are scanned for modes, in units of the prior's spread
+_SCANNED = (128, 384, 1024)  # for one latent, for two, and for more
+_LEAST_LOG_MASS, _LEAST_LOG_SHARE = -1e30, -50.0
+_APART = 3.0  # standard deviations between two modes
 
 
 class Modes:
     """A mixture q of Gaussians at the modes of a target, each with its mode's share of the mass.
 
-    The searches start at up to `starts` points that are higher than their neighbours, among
-    `scanned` that cover the prior evenly and the given `others`, (*batch, P, D).
+    The searches start at up to `starts` points that are higher than their neighbours, among some
+    that cover the prior evenly and any `others`, (*batch, P, D).
     """
 
-    def __init__(self, target: Target, starts: int, scanned: int, others: Tensor) -> None:
-        uniform = (
-            SobolEngine(target.size, scramble=True, seed=0).draw(scanned).clamp(1e-4, 1 - 1e-4)
-        )
-        even = (_REACH * torch.special.ndtri(uniform)).to(others).expand(*others.shape[:-2], -1, -1)
-        u = torch.cat([even, (others - target.centre) / target.spread], -2)
-        u = _peaks(u, target.log_densities(u), starts)
+    def __init__(self, target: Target, starts: int, others: Tensor | None = None) -> None:
+        even, nearest = (part.to(target.centre.device) for part in _lattice(target.size))
+        u = even.to(target.centre).expand(*target.centre.shape[:-2], -1, -1)
+        values = target.log_densities(u)
+        heights = _at_peaks(values, values[..., nearest])
+        if others is not None:
+            others = (others - target.centre) / target.spread
+            values = target.log_densities(others)
+            around = values[..., None, :].take_along_dim(_neighbours(others), -1)
+            u, heights = (
+                torch.cat([u, others], -2),
+                torch.cat([heights, _at_peaks(values, around)], -1),
+            )
+        top, chosen = heights.topk(min(starts, max(1, int(heights.isfinite().sum(-1).max()))))
+        u = u.take_along_dim(chosen.where(top.isfinite(), chosen[..., :1])[..., None], -2)
 
         def log_joint(v: Tensor) -> Tensor:
             return target.log_density(v.flatten(-3, -2)).unflatten(-1, (u.shape[-2], -1))
@@ -39,7 +52,11 @@ class Modes:
         # Dividing by the sum of all components splits a mode's mass among those that found it.
         peaks = self._parts.mode[..., 0, :]
         masses = target.log_densities(peaks) - self._log_parts(peaks).logsumexp(-2)
-        self._log_shares = masses.clamp(min=torch.finfo(masses.dtype).min).log_softmax(-1)
+        self._log_shares = (
+            masses.nan_to_num(_LEAST_LOG_MASS, _LEAST_LOG_MASS, _LEAST_LOG_MASS)
+            .log_softmax(-1)
+            .clamp(min=_LEAST_LOG_SHARE)
+        )
 
     def draw(self, count: int) -> Tensor:
         """Draws z, (*batch, count, D), shared out between the modes by systematic sampling."""
@@ -51,11 +68,15 @@ class Modes:
         return self._target.unstandardise(u.squeeze(-3))
 
     def nodes(self, count: int) -> tuple[Tensor, Tensor]:
-        """A cubature rule for each mode: z, and the log of each one's weight over the average."""
-        noise, log_shares = cubature((count, self._target.size), self._log_shares)
-        log_shares = log_shares + self._log_shares[..., None] + math.log(self._log_shares.shape[-1])
-        z = self._target.unstandardise(self._parts.at(noise).flatten(-3, -2))
-        return z, log_shares.flatten(-2)
+        """A cubature rule for each mode: z, and ln q(z) less the log of its relative weight."""
+        noise, log_weights = cubature((count, self._target.size), self._log_shares)
+        u, log_shares = self._parts.at(noise), self._log_shares[..., None]
+        log_q = (log_shares + self._log_parts(u.flatten(-3, -2))).logsumexp(-2).view(u.shape[:-1])
+        # A mode can be narrower than the rounding of u, which must not put its own nodes outside.
+        own = log_shares + log_normal(noise).sum(-1) - self._parts.log_volume
+        ratios = (log_q.maximum(own) - log_shares).flatten(-2) - self._target.spread.log().sum(-1)
+        log_weights = (log_weights + math.log(u.shape[-3])).repeat(u.shape[-3])
+        return self._target.unstandardise(u.flatten(-3, -2)), ratios - log_weights
 
     def log_density(self, z: Tensor) -> Tensor:
         """ln q(z)."""
@@ -63,25 +84,32 @@ class Modes:
         parts = self._log_shares[..., None] + self._log_parts((z - centre) / spread)
         return parts.logsumexp(-2) - spread.log().sum(-1)
 
+    def share_apart_from(self, gaussian: Gaussian) -> Tensor:
+        """The mass of the modes that a Gaussian in u does not reach."""
+        gaps = self._parts.mode - gaussian.mode[..., None, :, :]
+        whiteners = self._whiteners, torch.linalg.inv_ex(gaussian.root).inverse[..., None, :, :]
+        distance = torch.minimum(*((gaps @ each).norm(dim=-1)[..., 0] for each in whiteners))
+        return (self._log_shares.exp() * (distance > _APART)).sum(-1)
+
     def _log_parts(self, u: Tensor) -> Tensor:
         noise = (u[..., None, :, :] - self._parts.mode) @ self._whiteners
         return log_normal(noise).sum(-1) - self._parts.log_volume
 
 
-def _peaks(u: Tensor, values: Tensor, most: int) -> Tensor:
-    """The highest of the points u that are above their 2D neighbours; then the highest again."""
-    count = min(u.shape[-2], 2 * u.shape[-1] + 1)
-    nearest = torch.cdist(u, u).topk(count, largest=False).indices
-    around = values.take_along_dim(nearest.flatten(-2), -1).view_as(nearest)
-    heights = values.where(values >= around.amax(-1), -torch.inf)
-    top, chosen = heights.topk(min(most, max(1, int(heights.isfinite().sum(-1).max()))))
-    return u.take_along_dim(chosen.where(top.isfinite(), chosen[..., :1])[..., None], -2)
+@cache
+def _lattice(size: int) -> tuple[Tensor, Tensor]:
+    """Points u that cover a prior evenly, and each one's `_neighbours`."""
+    count = _SCANNED[min(size, len(_SCANNED)) - 1]
+    with torch.inference_mode(False), torch.device("cpu"):
+        uniform = SobolEngine(size, scramble=True, seed=0).draw(count, dtype=torch.float64)
+        u = _REACH * torch.special.ndtri(uniform.clamp(1e-4, 1 - 1e-4))
+        return u, _neighbours(u)
 
 
-def draw_near_modes(
-    target: Target, pool: Tensor, starts: int, count: int, others: Tensor
-) -> tuple[Tensor, Tensor]:
-    """`count` draws from the `Modes`, followed by the points `others`, and ln q at all of them."""
-    modes = Modes(target, starts, 64, pool)
-    z = torch.cat([modes.draw(count), others], -2)
-    return z, modes.log_density(z)
+def _neighbours(u: Tensor) -> Tensor:
+    """The positions of each point itself and of the 2D nearest to it."""
+    return torch.cdist(u, u).topk(min(u.shape[-2], 2 * u.shape[-1] + 1), largest=False).indices
+
+
+def _at_peaks(values: Tensor, around: Tensor) -> Tensor:
+    return values.where(values >= around.amax(-1), -torch.inf)

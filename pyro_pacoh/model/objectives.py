@@ -12,6 +12,7 @@ from ..runtime.tracing import Sites
 from ..settings import Settings, check_choice, check_part, settings_classes
 from ..tasks import Batch, Tasks
 from .defaults import Defaults
+from .sampling import ImportanceSampling
 from .solver import TaskModel, TaskSolver
 from .temperatures import Temperatures
 
@@ -115,6 +116,11 @@ class PACOH(Objective):
     @property
     def estimator_of_evidence(self) -> TaskSolver | None:
         return self.evidence
+
+    def adaptation(self, model: Trainable) -> TaskSolver:
+        """A fit that looked for several modes does so in a new task too."""
+        has_starts = isinstance(self.evidence, ImportanceSampling) and self.evidence.starts
+        return self.evidence if self.evidence and has_starts else model.default_adaptation()
 
     def for_fixed_noise(self) -> Self:
         return replace(self, evidence=self.evidence and self.evidence.for_fixed_noise())

@@ -10,18 +10,20 @@ import torch
 from torch import Tensor
 
 from ..errors import ModelError
+from ..inference.target import Target
 from ..runtime.batching import outside_vmap
 from ..runtime.tracing import Sites
 from ..settings import check_count
 from ..tasks import Batch
-from .modes import draw_near_modes
+from .modes import Modes
 from .predictive import Adapted, Sampled
-from .proposal import near_the_mode
+from .proposal import at_the_mode, near_the_mode
 from .solver import Estimate, Served, TaskModel, TaskSolver, gibbs_target
 
 # A fit averages out an estimator's noise over its steps; a prediction has only one try.
 DRAWS_TO_PREDICT = 1024
 _STARTS, _DRAWS_FOR_A_START = 6, 8
+_SCANS_FOR_A_GRADIENT = 32
 # Below this effective sample size, a fit warns and so does its diagnosis.
 LEAST_SAMPLE_SIZE = 2.0
 
@@ -95,7 +97,7 @@ class ImportanceSampling(WeightedDraws):
         samples: L, the draws for each prior and task.
         starts: searches for a mode. With more than one, q mixes their results half and half with
             the prior itself, which covers what they miss. By default there are 6 if the prior is
-            a mixture or a flow, and otherwise 1. Ask for more if the likelihood has several modes.
+            a mixture or a flow, or if a scan of some tasks found several modes; otherwise 1.
         quadrature: take Gauss-Hermite nodes for up to three latents, and for more take draws that
             have exactly q's covariance. The result is closer, and so is its gradient, but it is
             not sure to be low on average. NUTS asks for this by itself, and so does any fit of a
@@ -136,12 +138,20 @@ class ImportanceSampling(WeightedDraws):
                 "starts=."
             )
 
+    def adapt(self, model: TaskModel, phis: Sites, context: Batch, power: Tensor) -> Adapted:
+        if self.starts is None and model.data.capabilities.several_modes:
+            return replace(self, starts=_STARTS).adapt(model, phis, context, power)
+        return super().adapt(model, phis, context, power)
+
     def weighted(
         self, model: TaskModel, phi: Sites, batch: Batch, power: Tensor, count: int, shared: bool
     ) -> tuple[Tensor, Tensor]:
         capabilities = model.data.capabilities
         is_plain = not (capabilities.discrete or capabilities.grows)
-        starts = self.starts or (_STARTS if capabilities.has_flexible_prior and is_plain else 1)
+        has_several = capabilities.has_flexible_prior or capabilities.several_modes == "tasks"
+        starts = self.starts or (_STARTS if has_several and is_plain else 1)
+        if starts > 1 and self.quadrature and not capabilities.has_flexible_prior:
+            return _by_cubature(model, phi, batch, power, count, starts)
         if starts > 1:
             return _from_several_starts(model, phi, batch, power, count, starts)
         z, log_proposal = for_all_priors(
@@ -160,14 +170,40 @@ def _from_several_starts(
     def propose(phis: Sites) -> tuple[Tensor, Tensor]:
         drawn = _draws(model, phis, batch, pooled + count - near)
         pool, from_prior = drawn.split([pooled, count - near], -2)
-        target = gibbs_target(model, phis, batch, power)
-        return draw_near_modes(target, pool, starts, near, from_prior)
+        modes = Modes(_target(model, phis, batch, power), starts, pool)
+        z = torch.cat([modes.draw(near), from_prior], -2)
+        return z, modes.log_density(z)
 
     z, log_near = for_all_priors(propose, phi)
     log_prior, log_likelihood = model.hypotheses.score(phi, z, batch)
     share = torch.tensor(near / count).to(power)
     log_proposal = torch.logaddexp(share.log() + log_near, (1 - share).log() + log_prior.detach())
     return z, log_prior + power[:, None] * log_likelihood - log_proposal
+
+
+def _by_cubature(
+    model: TaskModel, phi: Sites, batch: Batch, power: Tensor, count: int, starts: int
+) -> tuple[Tensor, Tensor]:
+    """A rule at each mode, so that the estimate is smooth in φ."""
+
+    z, log_proposal = for_all_priors(
+        lambda phis: Modes(_target(model, phis, batch, power), starts).nodes(count), phi
+    )
+    log_prior, log_likelihood = model.hypotheses.score(phi, z, batch)
+    return z, log_prior + power[:, None] * log_likelihood - log_proposal
+
+
+def missed_mass(model: TaskModel, phis: Sites, batch: Batch) -> Tensor:
+    """The share of each posterior, (K, B), that lies at other modes than a single search finds."""
+    target = _target(model, phis, batch, torch.ones_like(batch.sizes))
+    single = at_the_mode(target, torch.zeros_like(target.centre))
+    return Modes(target, _STARTS).share_apart_from(single)
+
+
+def _target(model: TaskModel, phis: Sites, batch: Batch, power: Tensor) -> Target:
+    """A scan keeps no graph, so it can take many points in a call."""
+    target = gibbs_target(model, phis, batch, power)
+    return replace(target, points=len(target.centre) * batch.y.numel() // _SCANS_FOR_A_GRADIENT)
 
 
 def _draws(model: TaskModel, phis: Sites, batch: Batch, count: int) -> Tensor:

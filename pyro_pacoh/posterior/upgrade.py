@@ -124,6 +124,10 @@ def _type_records(manifest: Manifest, arrays: Arrays) -> None:
 def _fill_settings(manifest: Manifest, arrays: Arrays) -> None:
     manifest.setdefault("model_settings", {})
     manifest.setdefault("chosen_adaptation", None)
+    evidence = manifest["objective"]["fields"].get("evidence") or {"fields": {}}
+    if evidence["fields"].get("starts") and manifest["model"] is None:  # `adapt` did not take them
+        sampling = {"type": evidence["type"], "fields": {}}
+        manifest["chosen_adaptation"] = manifest["chosen_adaptation"] or sampling
     manifest["weighs_priors"] = manifest["model_name"].startswith("VanillaGP")
 
 

@@ -166,7 +166,7 @@ def test_a_zero_amount_has_a_probability_that_no_unit_changes():
 @pytest.mark.parametrize(
     ("target", "measures", "expected"),
     [
-        ("successes", {"trials": "size"}, lk.Binomial()),
+        ("successes", {"trials": "size"}, lk.Binomial(overdispersed=True)),
         ("count", {"exposure": "years"}, lk.NegativeBinomial()),
         ("grade", {}, lk.Ordinal(classes=4)),
     ],

@@ -1,7 +1,5 @@
 """Successes whose log odds have an error in each row."""
 
-import warnings
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -55,9 +53,7 @@ def test_a_rows_error_is_its_own():
     assert abs(np.corrcoef(prediction.sample(2000, seed=0).T)[0, 1]) < 4 / np.sqrt(2000)
 
 
-def test_the_plain_binomial_warns_of_scatter_and_only_then():
-    with pytest.warns(pacoh.ReliabilityWarning, match=r"'y' varies.*overdispersed=True"):
-        fit(pacoh.Linear(), table(20, 0.5))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", pacoh.ReliabilityWarning)
-        fit(pacoh.Linear(), table(20, 0.0))
+def test_the_default_finds_scatter_and_only_where_there_is_some():
+    for truth in (0.5, 0.0):
+        found = fit(pacoh.Linear(), table(20, truth)).effects().loc["overdispersion"]
+        assert found["mean"] == pytest.approx(truth, abs=3 * found.stddev + 0.02)

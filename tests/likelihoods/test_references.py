@@ -10,8 +10,8 @@ from pyro_pacoh import BNN, Linear
 pytestmark = pytest.mark.slow
 
 
-def effects(tasks):
-    return pacoh.fit(Linear(varying=[]), tasks, seed=0, progress=False).effects()
+def effects(tasks, *likelihood):
+    return pacoh.fit(Linear(*likelihood, varying=[]), tasks, seed=0, progress=False).effects()
 
 
 def test_cbpp_agrees_with_glmer():
@@ -21,7 +21,8 @@ def test_cbpp_agrees_with_glmer():
     tasks = pacoh.Tasks.from_frame(
         herds.join(periods), task="herd", x=list(periods), y="incidence", trials="size"
     )
-    found = effects(tasks).loc[["intercept", *periods, "sd(intercept)"]]
+    plain = pacoh.likelihoods.Binomial(overdispersed=False)
+    found = effects(tasks, plain).loc[["intercept", *periods, "sd(intercept)"]]
     estimates, errors = [-1.398, -0.992, -1.128, -1.580], np.array([0.231, 0.303, 0.323, 0.422])
     assert np.all(abs(found["mean"][:4] - estimates) < errors / 3)
     np.testing.assert_allclose(found["stddev"][:4], errors, rtol=0.2)

@@ -66,16 +66,16 @@ class _Classes(Targets):
         return Factors(self.y - share, torch.full_like(self.y, share))
 
     def expectation(self, mean: Tensor, variance: Tensor) -> Expectation:
-        _, shares = _tilt(mean, variance, rounds=1)
+        _, shares = tilt_of(mean, variance, rounds=1)
         return Expectation(None, self.y - shares, shares * (1 - shares))
 
     def expected_log_prob(self, mean: Tensor, variance: Tensor) -> Tensor:
-        tilt, _ = _tilt(mean.detach(), variance.detach(), rounds=3)
+        tilt, _ = tilt_of(mean.detach(), variance.detach(), rounds=3)
         normaliser = (mean + (0.5 - tilt) * variance).logsumexp(-1, keepdim=True)
         return self.y * (mean - normaliser) - tilt.square() * variance / 2
 
 
-def _tilt(mean: Tensor, variance: Tensor, rounds: int) -> tuple[Tensor, Tensor]:
+def tilt_of(mean: Tensor, variance: Tensor, rounds: int) -> tuple[Tensor, Tensor]:
     """a by Newton's method, one class at a time, and the softmax that it gives."""
     mean, variance = mean.mT, variance.mT  # a softmax over a short last axis is slow
     raised, tilt = mean + variance / 2, mean.softmax(-2)

@@ -14,6 +14,7 @@ from ...tasks import Batch
 from ..predictive import Adapted
 from ..solver import Estimate, TaskModel, TaskSolver
 from .conditioned import Conditioned, Observed
+from .coupled import can_couple, coupled_estimate
 from .functions import Functions, Remainder
 from .natural_gradient import ROUNDS_TO_PREDICT, Factors, ascend
 from .processes import Update
@@ -34,9 +35,12 @@ class Variational(TaskSolver):
 
     Args:
         rounds: the steps taken for each bound.
+        coupled: under a softmax, let q correlate the classes, and weigh draws from it. That is
+            nearly exact, and is done where a task has up to 64 latents.
     """
 
     rounds: int = 6
+    coupled: bool = False
 
     is_smooth = True
 
@@ -62,6 +66,10 @@ class Variational(TaskSolver):
         # At the best pseudo-observations the bound is flat in them, so they need no gradient.
         observations = pseudo_observations(prior.functions, targets, self.rounds)
         _, mean, variance = fitted = prior.functions.fitted(*observations)
+        if self.coupled and can_couple(prior):
+            return coupled_estimate(
+                prior.functions, targets, mean.detach(), variance.detach(), power
+            )
         terms = targets.powers * targets.expected_log_prob(mean, variance)
         bound = _bound(terms, observations, fitted).to(power)
         return Estimate(bound, torch.full_like(power, math.inf))

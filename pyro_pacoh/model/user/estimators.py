@@ -8,7 +8,8 @@ import torch
 
 from ...inference.target import frame_of
 from ...runtime.tracing import Sites
-from ...tasks import Tasks
+from ...tasks import Tasks, group_by_size
+from ...tasks.splitting import spaced
 from ..defaults import is_small
 from ..gaussian.declared import Declared
 from ..gaussian.probed import Probed
@@ -21,17 +22,19 @@ from ..gaussian.verification import (
     varied_batches,
 )
 from ..proposal import MOST_FOR_EIGEN
-from ..sampling import ImportanceSampling, PriorSampling
+from ..sampling import ImportanceSampling, missed_mass
 from ..solver import TaskModel
 from .hypotheses import UserHypotheses
 from .survey import task_at
 
-_MOST_LATENTS = 1000  # a task's Hessian has their square
+_MOST_WEIGHTS, _MOST_LATENTS = 1000, 5000  # a task's Hessian has their square
 _MOST_FOR_QUADRATURE = 3  # with so few latents it is closer than a variational bound
 _DRAWS, _LEAST_EFFECTIVE = 256, 4.0
 _HESSIAN_ENTRIES_A_STEP, _LEAST_BATCH = 200_000, 4
 _ROWS_IN_ONE_STEP = 2000
 _FEW_LATENTS = 8  # fewer save no time
+_PRIORS_TO_SCAN, _TASKS_TO_SCAN, _ROWS_TO_SCAN, _ROWS_OF_A_CONTEXT = 3, 12, 200, 3
+_MOST_MISSED, _WORK_OF_A_SCAN = 0.05, 10
 
 
 def gaussian_reading(model: TaskModel, tasks: Tasks, has_ready_parts: bool) -> dict[str, Any]:
@@ -60,25 +63,46 @@ def gaussian_reading(model: TaskModel, tasks: Tasks, has_ready_parts: bool) -> d
     return {"evidence": "declared"} if is_declared and declared.structure.has_head else {}
 
 
-def better_estimator(model: TaskModel, phi: Sites, tasks: Tasks) -> str:
-    """ "importance" or "prior". Both estimates are low on average, so the higher is the better.
+def sampled_reading(model: TaskModel, phi: Sites, tasks: Tasks) -> dict[str, Any]:
+    """The capabilities of any other model."""
+    return {"evidence": _better_estimator(model, phi, tasks), "several_modes": _modes(model, tasks)}
 
-    A Laplace approximation that does not hold, as for a network, is not worth its cost. Latents
-    for each point leave prior sampling no chance, so there the higher estimate alone decides.
+
+def _modes(model: TaskModel, tasks: Tasks) -> str | None:
+    """Scan some tasks under some priors. A few rows may allow modes that many rule out."""
+    capabilities = model.data.capabilities
+    is_plain = not (capabilities.discrete or capabilities.grows or capabilities.has_flexible_prior)
+    if not is_plain or not 0 < model.hypotheses.size() <= MOST_FOR_EIGEN:
+        return None
+    is_batched = capabilities.can_vectorize and capabilities.can_vectorize_tasks
+    priors = [some_prior(model) for _ in range(_PRIORS_TO_SCAN if is_batched else 1)]
+    phis = {name: torch.stack([phi[name] for phi in priors]) for name in priors[0]}
+    some = tasks[spaced(len(tasks), _TASKS_TO_SCAN if is_batched else 1)]
+    for name, rows in (("tasks", _ROWS_TO_SCAN), ("contexts", _ROWS_OF_A_CONTEXT)):
+        for group in group_by_size(some.sizes.clip(max=rows), pad=model.hypotheses.can_pad):
+            batch = model.data.batch(some, group).take(points=slice(rows))
+            if missed_mass(model, phis, batch).max() > _MOST_MISSED:
+                return name
+    return None
+
+
+def _better_estimator(model: TaskModel, phi: Sites, tasks: Tasks) -> str:
+    """ "importance" or "prior".
+
+    Latents for each point leave prior sampling no chance. For others, a Laplace approximation that
+    does not hold, as for a network, is not worth its cost.
     """
     size = most_latents(model.hypotheses, tasks)  # type: ignore[arg-type]
-    if size <= MOST_FOR_EIGEN or size > _MOST_LATENTS:
-        return "importance" if size <= MOST_FOR_EIGEN else "prior"
+    if size <= MOST_FOR_EIGEN or (model.data.capabilities.grows and size <= _MOST_LATENTS):
+        return "importance"
+    if size > _MOST_WEIGHTS:
+        return "prior"
     found = []
     for position in np.argsort(-tasks.sizes, kind="stable")[:3]:
         batch = model.data.batch(tasks, [position])
-        power = torch.ones_like(batch.sizes)
-        estimators = ImportanceSampling(_DRAWS), PriorSampling(_DRAWS)
-        near, blind = (each.estimate(model, phi, batch, power) for each in estimators)
-        found.append(torch.cat([near.sample_size, near.log_evidence - blind.log_evidence]))
-    effective, gain = torch.stack(found).nan_to_num(0.0).median(0).values
-    holds = effective >= _LEAST_EFFECTIVE or (model.data.capabilities.grows and gain > 0)
-    return "importance" if holds else "prior"
+        found.append(ImportanceSampling(_DRAWS).estimate(model, phi, batch, batch.sizes**0))
+    effective = torch.cat([each.sample_size for each in found]).nan_to_num(0.0).median()
+    return "importance" if effective >= _LEAST_EFFECTIVE else "prior"
 
 
 def tasks_per_step(hypotheses: UserHypotheses, tasks: Tasks, usual: int) -> int:
@@ -100,6 +124,7 @@ def work_of(hypotheses: UserHypotheses, tasks: Tasks) -> float:
     )
     is_batched = capabilities.can_vectorize and capabilities.can_vectorize_tasks
     is_smooth = not capabilities.has_flexible_prior and capabilities.predicts != "point"
+    work *= _WORK_OF_A_SCAN if capabilities.several_modes == "tasks" else 1
     return work if is_batched and is_smooth else math.inf
 
 
