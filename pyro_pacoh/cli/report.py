@@ -1,7 +1,7 @@
 """Write one HTML page on a saved prior: verdicts, a comparison, pictures and a summary.
 
 A saved prior holds no data, so give its training table too. The checks and the comparison repeat
-the fit several times, unless --held-out gives other tasks to judge it on.
+the fit, unless --held-out gives other tasks to judge it on.
 
   pyro-pacoh report prior.pacoh sleep.csv --out report.html
 """
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_prior_and_table(parser, "the training tasks", optional=True)
     add = parser.add_argument
     add("--held-out", metavar="TABLE", type=path, help="other tasks, to judge the fit on")
-    add("--folds", type=int, default=3, help="of the comparison, without --held-out (default: 3)")
+    add("--folds", type=int, help="cross-validate the comparison (default: 3 for under 24 tasks)")
     add(
         "--context-size",
         metavar="SIZE",

@@ -17,7 +17,7 @@ _MOST_TO_MEASURE = 10_000  # unknowns
 def spread_caveat(posterior: Fit) -> str | None:
     """What to say beside the draws, if `diagnose` would find them far too narrow."""
     exam = Examination(Posterior.of(posterior), None, False, 0)
-    if not has_spread(exam):
+    if not has_spread(exam) or posterior.method.stops_itself:  # its spread is the curvature's
         return None
     ratio = None
     if exam.size <= _MOST_TO_MEASURE:

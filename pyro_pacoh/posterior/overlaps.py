@@ -203,7 +203,9 @@ def _closest(
 
 def _exceeds(events: np.ndarray, control: np.ndarray) -> bool:
     """Whether `events` are commoner than in the `control` beyond doubt, by Fisher's exact test."""
-    from scipy.stats import fisher_exact
+    if events.mean() <= control.mean():
+        return False
+    from scipy.stats import fisher_exact  # which takes half a second
 
     table = [[mask.sum(), (~mask).sum()] for mask in (events, control)]
     return bool(fisher_exact(table, alternative="greater").pvalue < _CHANCE)

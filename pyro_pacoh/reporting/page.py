@@ -38,7 +38,7 @@ from ..tasks import Episodes, Tasks
 from ..tasks.files import replacing
 
 _THIS = "this prior"
-_TASKS_IN_A_PICTURE = 200
+_TASKS_IN_A_PICTURE, _TASKS_FOR_ONE_SPLIT, _ROWS_OF_A_REFERENCE = 200, 24, 10_000
 _DOTS_AN_INCH = 130
 
 # Gives the text of an error as the page may show it.
@@ -58,7 +58,7 @@ def report(
     tasks: Tasks | None = None,
     *,
     held_out: Tasks | Episodes | None = None,
-    folds: int = 3,
+    folds: int | None = None,
     context_size: float | None = None,
     by: str = "random",
     loss: LossFunction | None = None,
@@ -73,7 +73,9 @@ def report(
 
     Args:
         tasks: the training tasks, for a loaded posterior. Without them the page is shorter.
-        held_out: other tasks to judge the fit on. Without them it is repeated in `folds`.
+        held_out: other tasks to judge the fit on. Without them it is repeated, with a third of the
+            tasks held out.
+        folds: cross-validate the comparison. By default only fewer than 24 tasks are, in 3 folds.
         names: show the labels of tasks. By default the page names none, though it shows their
             points.
         loss: that of the certificate, as in `certify`. The rest is as in `compare`.
@@ -81,30 +83,27 @@ def report(
     path, seed, posterior = Path(path), chosen_seed(seed), posterior.with_tasks(tasks)
     if path.is_dir() or not path.parent.is_dir():
         raise InputError(f"{path} cannot be written. Name a file in a folder that exists.")
-    judged: Posterior = posterior
     tasks, episodes = posterior.tasks, None
-    comparison = _note("It needs the training tasks, of which there must be two or more.")
     if held_out is not None:
         episodes = as_episodes(held_out, context_size, by, seed)
         episodes = Episodes(*map(posterior.conformed, episodes))
-    if tasks is not None and (episodes or len(tasks) > 1):
-        size = None if episodes else context_size
-        shared: dict[str, Any] = {
-            "by": by,
-            "seed": seed,
-            "executor": executor,
-            "progress": progress,
-        }
-        table = compare(
-            {_THIS: posterior}, tasks, held_out=episodes, folds=folds, context_size=size, **shared
-        )
-        comparison = _table(table)
     exam = Examination(posterior, episodes, True, seed)
     diagnosis = diagnose(exam, progress)
-    if episodes is None:
+    judged: Posterior = posterior
+    if episodes is None:  # the checks' refit serves the rest of the page too
         with suppress(CannotCheckError):
             judged, held_out = exam.judged
             episodes = as_episodes(held_out, context_size, by, seed)
+    run: dict[str, Any] = {"by": by, "seed": seed, "executor": executor, "progress": progress}
+    if tasks is None or episodes is None:
+        comparison = _note("It needs the training tasks, of which there must be two or more.")
+    elif judged is not posterior and (folds or len(tasks) < _TASKS_FOR_ONE_SPLIT):
+        run |= {"folds": folds or 3, "context_size": context_size}
+        comparison = _table(compare({_THIS: posterior}, tasks, **run))
+    else:
+        most = max(_TASKS_FOR_ONE_SPLIT, int(_ROWS_OF_A_REFERENCE / tasks.sizes.mean()))
+        run["held_out"] = Episodes(*(evenly(part, most) for part in episodes))
+        comparison = _table(compare({_THIS: judged}, evenly(judged.tasks or tasks, most), **run))
     split = {"context_size": context_size, "by": by, "seed": seed}
 
     labelled = [each for each in (tasks, *(episodes or ())) if each is not None and not names]
