@@ -21,7 +21,7 @@ from ..tasks.names import listing
 from .density import density, draws_by_chain, log_jacobians, task_weights
 from .known_tasks import training_tasks
 
-FEWEST_DRAWS = 30
+FEWEST_DRAWS, _DRAWS_OF_A_MEMBER = 30, 100
 _DRAWS, _TERMS = (400, 2000), 1_000_000  # by default; terms are draws × tasks
 _FOLDS = 3
 
@@ -73,6 +73,7 @@ def loo(posterior: Posterior, draws: int | None, seed: int | None) -> LeaveOneOu
     tasks, terms, shapes = training_tasks(posterior), [], []
     if draws is None:  # one of many tasks moves φ little, so fewer draws do
         draws = int(np.clip(_TERMS // len(tasks), *_DRAWS))
+        draws = max(_DRAWS_OF_A_MEMBER, draws // len(posterior.used))
     check_count("draws", draws, least=FEWEST_DRAWS)
     limit = highest_k(math.inf)
     for name, weight in posterior.used.items():

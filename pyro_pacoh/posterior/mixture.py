@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyro.distributions as dist
@@ -389,12 +389,45 @@ class BatchMixture:
     def _moved(self) -> tuple[Tensor, Tensor, Tensor] | None:
         """The mean, the variance, and where bounds or rounding make them differ from the free ones.
 
+        Members that they cannot move, such as counts, keep their formulas: their CDF is dear.
+        """
+        moving = [member for member in self.members if member.is_rounded or self._cuts(member)]
+        if len(moving) in (0, len(self.members)):
+            return self._from_the_cdf() if moving else None
+        parts = self._part(moving), self._part([m for m in self.members if m not in moving])
+        if (moved := parts[0][1]._moved) is None:
+            return None
+        mean = sum((weight * part.mean).where(weight > 0, 0.0) for weight, part in parts)
+
+        def square(weight: Tensor, part: BatchMixture) -> Tensor:
+            gaps = torch.stack([*part.stddevs, part.mean - mean]) / self._unit
+            return (weight * gaps.square().sum(0)).where(weight > 0, 0.0)
+
+        return cast(Tensor, mean), square(*parts[0]) + square(*parts[1]), moved[2]
+
+    def _cuts(self, member: Components) -> bool:
+        if self.bounds is None or not self.support.bounds_density:
+            return False
+        (lower, upper), (least, most) = self.bounds, member.limits
+        return bool(((lower > least) | (upper < most)).any())
+
+    def _part(self, members: list[Components]) -> tuple[Tensor, "BatchMixture"]:
+        """The weight of some members in each task, and their own mixture."""
+        log_weight = torch.cat([each.log_weights.flatten(0, 1) for each in members]).logsumexp(0)
+        scale = log_weight.nan_to_num(neginf=0.0)
+        members = [replace(each, log_weights=each.log_weights - scale) for each in members]
+        weight = log_weight.exp().view(-1, 1, *[1] * len(members[0].data.schema.y_shape))
+        return weight, replace(self, members=members)
+
+    def _from_the_cdf(self) -> tuple[Tensor, Tensor, Tensor] | None:
+        """`_moved`, by quadrature.
+
         About any centre c they follow from the CDF F: E(Y − c) = ∫ (1 − F) above c less ∫ F below
         it, and E(Y − c)² is the sum of both integrals with the factor 2|y − c|.
         """
         is_bounded = self.bounds is not None and self.support.bounds_density
         is_rounded = any(member.is_rounded for member in self.members)
-        if self.kind not in ("continuous", "counts") or not (is_bounded or is_rounded):
+        if self.kind not in ("continuous", "counts"):
             return None
         mean, is_discrete = self._free_mean, self.kind == "counts"
         ends = torch.tensor([-math.inf, math.inf]).to(mean).expand(*mean.shape, 2)

@@ -11,6 +11,7 @@ from torch import Tensor
 from ...fitting import target_of
 from ...fitting.folds import fit_quietly, options_of
 from ...inference.approximation import Approximation
+from ...inference.laplace import Gaussian, GaussianMethod
 from ...inference.map import MAP
 from ...inference.method import GradientMethod, Schedule, State
 from ...inference.training import Watch, train
@@ -26,7 +27,7 @@ _LARGE = 50
 _POINTS_FOR_THE_DENSITY = 20_000
 _TASKS_TO_SCORE, _TASKS_TO_PREDICT = 200, 32
 _PROBE_STEPS, _PROBE_RATE = 100, 0.3
-_DRAWS_WITH_SCORES = 100
+_DRAWS_WITH_SCORES, _FIXED_POINT_STEPS = 100, 8
 
 
 class CannotCheckError(Exception):
@@ -109,6 +110,24 @@ class Examination:
     @cached_property
     def continued(self) -> Approximation:
         return self.probe(1.0)
+
+    def before_and_after(self, power: float) -> list[Approximation]:
+        """The fit as it goes on, and as it does with the hyper-prior raised to `power`.
+
+        A Gaussian's covariance says how its mode moves, so that needs no pass over the tasks.
+        """
+        chain, method = self.chain, self.chain.method
+        if not isinstance(method, GaussianMethod) or method.family is not Gaussian:
+            return [self.continued, self.probe(power)]
+        mode, root, _ = Gaussian.of(chain.state.parameters)
+        moved = mode
+        with isolated(self.seed), torch.enable_grad():
+            for _ in range(_FIXED_POINT_STEPS):
+                u = moved.detach().requires_grad_()
+                log_prior = log_hyper_prior(self.posterior, chain.centre + chain.spread * u)
+                (score,) = torch.autograd.grad(log_prior.sum(), u)
+                moved = mode + (power - 1) * score @ root.mT @ root
+        return [replace(chain, method=MAP(), state=State.at(u)) for u in (mode, moved)]
 
     def probe(self, power: float) -> Approximation:
         """Go on with the hyper-prior raised to `power`. All probes share their random numbers."""

@@ -16,7 +16,7 @@ _LEVEL, _COVERAGE_SLACK = 0.9, 0.05
 
 def hyper_prior(exam: Examination) -> Finding:
     """How far the predictions move when the hyper-prior is made twice as wide."""
-    share = exam.disagreement([exam.continued, exam.probe(_WEAKER)])
+    share = exam.disagreement(exam.before_and_after(_WEAKER))
     return Finding.of(
         share > _MOST_SENSITIVITY,
         share,

@@ -51,6 +51,8 @@ def convergence(exam: Examination) -> Finding | None:
         return None
     if "validation" in exam.chain.history:
         return Finding("ok", f"Step {posterior.steps:,} scored best on the validation tasks.")
+    if all(posterior.method.has_converged(chain.state) for chain in posterior.chains):
+        return Finding("ok", "The search has reached the mode.")
     if posterior.objective.fidelity == "surrogate":
         raise CannotCheckError("The objective has no value to watch. Fit with validation=.")
 
@@ -75,7 +77,7 @@ def convergence(exam: Examination) -> Finding | None:
 
 def collapse(exam: Examination) -> Finding | None:
     """Whether particles, or a guide, are far narrower than the hyper-posterior."""
-    if not has_spread(exam):
+    if not has_spread(exam) or exam.posterior.method.stops_itself:  # its spread is the curvature's
         return None
     z, score = exam.scored_draws
     ratio = spread_ratio(z, score)
