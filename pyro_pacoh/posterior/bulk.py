@@ -40,8 +40,8 @@ def over_chunks(
     executor: Executor | None,
     progress: str | None,
 ) -> list[Result]:
-    """`function` of each chunk. It gets the posterior without what a prediction does not need."""
-    light = posterior.without_tasks()
+    """`function` of each chunk. An executor gets the posterior without its training tasks."""
+    light = posterior if executor is None else posterior.without_tasks()
     jobs = [(light, chunk) for chunk in chunks(posterior, episodes)]
     return run_jobs(function, jobs, executor, progress, is_local=True)  # copies would double memory
 

@@ -17,7 +17,7 @@ _LARGEST_PROBIT = 40.0
 
 @dataclass(frozen=True, eq=False)
 class Quantiles:
-    """Brackets each quantile, and then finds it by SciPy's root search, or bisection for counts.
+    """Brackets each quantile, and then finds it by SciPy's root search, or narrows it for counts.
 
     Attributes:
         cdf: takes and gives arrays shaped like `centre`, with a further last axis.
@@ -62,7 +62,7 @@ class Quantiles:
         For counts they are neighbours. The levels share one growing table of the CDF.
         """
         table, has_failed = self._table, np.zeros(self.centre.size, bool)
-        for _ in range(_MOST_ROUNDS):
+        for turn in range(_MOST_ROUNDS):
             (lower, upper), shares = bracket = _tightest(table[0], table[1], levels)
             widest = np.maximum(1, self.precision * abs(upper)) if self.is_discrete else np.inf
             is_open = np.isinf(lower) != np.isinf(upper)
@@ -72,7 +72,11 @@ class Quantiles:
             end = np.where(np.isinf(lower), upper, lower)
             reach = 4 * (abs(end - self._middle) + self._scale)
             middle = ((lower + upper) / 2).clip(end - reach, end + reach)
-            middle = middle.round() if self.is_discrete else middle
+            if self.is_discrete:  # every third round bisects, in case the CDF is far from normal
+                low, high = ndtri(shares)
+                line = lower + (upper - lower) * (ndtri(levels) - low) / (high - low)
+                is_usable = np.isfinite(line + low + high) & (turn % 3 < 2)
+                middle = np.where(is_usable, line.clip(lower + 1, upper - 1), middle).round()
             trials = _distinct(np.where(is_open, middle, np.nan))
             tried = self._shares(trials)
             has_failed |= (np.isnan(tried) & ~np.isnan(trials)).any(0)
