@@ -95,7 +95,7 @@ def run(args: argparse.Namespace) -> None:
         if not posterior.is_finished:
             print("To go on, give the same table, columns and --out with --resume.")
         raise KeyboardInterrupt
-    if partial != args.out:
+    if partial != args.out and (args.resume or args.checkpoint):
         partial.unlink(missing_ok=True)  # or --resume would take it for the later fit
     if reference or args.shift_check:
         posterior = posterior.with_tasks(tasks).with_reference(

@@ -348,7 +348,8 @@ def _surprise(values: np.ndarray, owners: np.ndarray) -> np.ndarray:
 def _shared_points(tasks: Tasks, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Points that several tasks hold, in any order: owners, keys.
 
-    Targets that are equal by chance mostly differ in their inputs.
+    Targets that are equal by chance mostly differ in their inputs. If they do not, as wages that
+    are round sums over a year's prices, two tasks still share only a point here and there.
     """
     points = pd.DataFrame({"y": y, "point": point_hashes(tasks), "owner": tasks.owners})
     points = points[points["y"].duplicated(keep=False)]
@@ -356,7 +357,10 @@ def _shared_points(tasks: Tasks, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     counts = counts[(counts["owner"] > 1) & (counts["owner"] <= max(2, _NEARLY_ALL * len(tasks)))]
     shared = counts.index[counts["point"] == 1]
     is_real = len(shared) >= max(_FEWEST_SHARED, _NEARLY_ALL * len(counts)) and _is_fine_grained(y)
-    points = points[points["y"].isin(shared) & is_real]
+    points = points[points["y"].isin(shared) & is_real].drop_duplicates()
+    pairs = points.assign(other=points.groupby("y")["owner"].shift()).dropna()
+    if pairs.duplicated(["owner", "other"], keep=False).mean() < 0.5:
+        points = points[:0]
     return points["owner"].to_numpy(), points["point"].to_numpy(np.uint64)
 
 

@@ -395,7 +395,7 @@ class Posterior:
 
         `estimator` is one of those that `PACOH(evidence=)` takes; by default the fit's own. A row
         of a mixture takes one prior of each member, so that the mean of Z over the rows is the
-        mixture's evidence. Its `phis` are named as by `sample`.
+        mixture's evidence, before any `stretch`. Its `phis` are named as by `sample`.
         """
         tasks, terms, sizes = self.conformed(tasks), {}, {}
         for name in self.used:

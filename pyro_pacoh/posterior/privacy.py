@@ -4,43 +4,39 @@ The label, the size and the effect of a level that only one task has describe th
 prior such a level is new, so it is learned again from the context that comes with it.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..families.pooling.survey import with_levels
+from ..families.pooling.survey import saved_levels, with_levels
 from ..runtime.isolation import isolated
 from ..runtime.tracing import RunAt, RunGiven
 from ..tasks.names import matches
 from .fit import Fit
 
-# A part of the tasks' key must span more, since a patient's two eyes are two tasks but one person.
-_LEAST_TASKS, _LEAST_TASKS_OF_A_KEY = 2, 3
 
+def shared_levels(fits: Collection[Fit]) -> list[np.ndarray]:
+    """For each pooled column, a mask of the levels that may be saved.
 
-def shared_levels(fit: Fit) -> list[np.ndarray]:
-    """For each pooled column, a mask of the levels that may be saved."""
-    schema, tasks, masks = fit.schema, fit.tasks, []
-    has_sites = dict(fit.model.data.statistics.pooled)
-    for i, column in enumerate(schema.pooled):
-        count = len(column.levels)
-        if tasks is None:  # loaded; without effects, each level lay within one task
-            is_idle = f"pooled.{column.name}.scale" in fit.phis and i not in has_sites
-            masks.append(np.full(count, not is_idle))
-            continue
-        levels = np.unique([tasks.extras["levels"][:, i].numpy(), tasks.owners], axis=1)[0]
-        spans = np.bincount(levels[(levels >= 0) & (levels < count)], minlength=count)
-        is_key = matches(column.name, schema.task_columns)
-        masks.append(spans >= (_LEAST_TASKS_OF_A_KEY if is_key else _LEAST_TASKS))
+    They span several tasks, and are no part of the tasks' key, as the patient of two eyes is.
+    """
+    data = next(iter(fits)).model.data
+    masks = [np.ones(len(column.levels), bool) for column in data.schema.pooled]
+    if not all(fit.model.data.statistics.of_whole_tasks for fit in fits):
+        return masks  # a user's code counts on the levels' numbers
+    surveyed = saved_levels(data.statistics)
+    for i, column in enumerate(data.schema.pooled):
+        is_open = i in surveyed and not matches(column.name, data.schema.task_columns)
+        masks[i] &= is_open and surveyed[i].spans_tasks.cpu().numpy()
     return masks
 
 
 def restricted(fit: Fit, masks: list[np.ndarray]) -> tuple[Fit, Tensor]:
     """The fit's model and priors with these levels alone, and the coordinates of φ that remain."""
-    # A user's code has no such statistics. It counts on the levels' numbers, and keeps them all.
-    if all(mask.all() for mask in masks) or not fit.model.data.statistics.of_whole_tasks:
+    if all(mask.all() for mask in masks):
         return fit, torch.arange(fit.priors.shape[-1])
     model = fit.model.attach(with_levels(fit.model.data, masks))
     kept = {

@@ -36,7 +36,7 @@ from .overlaps import Seen
 from .posterior import Posterior, Reference, Stacking
 from .privacy import restricted, shared_levels
 from .support import Support
-from .training import Training
+from .training import Training, digest
 from .upgrade import upgrade
 
 _SETTINGS = (
@@ -54,14 +54,18 @@ Parts = tuple[dict[str, Any], dict[str, Any]]
 def save(posterior: Posterior, path: str | os.PathLike[str]) -> None:
     """See `HyperPosterior.save`."""
     members, arrays = [], {"weights": posterior.shares, "limits": posterior.support.limits}
-    masks = shared_levels(posterior.leading_fit)
+    masks = shared_levels(posterior.fits.values())
     for i, (name, fit) in enumerate(posterior.fits.items()):
         member, own = _parts(fit, masks)
         members.append({"name": name} | member)
         arrays |= within(f"members/{i}", own)
     training = posterior.training
     if not all(mask.all() for mask in masks):
-        training = replace(training, digest=None)  # it counts on the levels' numbers
+        schema, tasks = Schema.from_json(members[0]["schema"]), posterior.tasks
+        # The digest counts on the levels' numbers.
+        training = replace(
+            training, digest=None if tasks is None else digest(tasks.conform(schema))
+        )
     arrays |= within("extents", training.extents) | within("effects", posterior.saved_effects)
     manifest = {
         "members": members,

@@ -28,6 +28,7 @@ from ..diagnostics.checks.examination import CannotCheckError, Examination
 from ..diagnostics.checks.findings import Diagnosis, Finding
 from ..diagnostics.density import evenly
 from ..errors import InputError, PacohError
+from ..plots.canvas import text
 from ..posterior.posterior import Posterior
 from ..posterior.scores import as_episodes
 from ..runtime.isolation import chosen_seed
@@ -108,7 +109,8 @@ def report(
 
     labelled = [each for each in (tasks, *(episodes or ())) if each is not None and not names]
     told = partial(_told, hidden={part for each in labelled for part in _label_parts(each)})
-    jobs = [(each, told) for each in _pictures(posterior, judged, episodes, by, names, seed)]
+    keys = [] if names else list(posterior.schema.task_columns)
+    jobs = [(each, told, keys) for each in _pictures(posterior, judged, episodes, by, names, seed)]
     schema = posterior.schema
     inputs = ", ".join(schema.x_columns[:3]) + ", …" * (len(schema.x_columns) > 3)
     inputs = inputs or ", ".join(column.name for column in schema.pooled)
@@ -117,7 +119,7 @@ def report(
         description=escape(dedent(repr(posterior).removeprefix("HyperPosterior\n"))),
         headline=escape(diagnosis.headline),
         verdicts=_verdicts(diagnosis, told),
-        effects=_effects(posterior, told),
+        effects=_effects(posterior, told, keys),
         comparison=comparison,
         certificate=_certificate(
             judged, held_out, judged is not posterior, told, loss=loss, **split
@@ -200,13 +202,19 @@ def _pictures(
     )
 
 
-def _figure(picture: _Picture, told: Teller) -> str:
-    """A picture that does not apply to this model or data leaves its reason in its place."""
+def _figure(picture: _Picture, told: Teller, keys: list[str]) -> str:
+    """A picture that does not apply to this model or data leaves its reason in its place.
+
+    An axis along one of the columns `keys` has no labels.
+    """
     figure, image = Figure(), io.BytesIO()
     try:
         picture.draw(ax=figure)
     except PacohError as reason:
         return f"<figure><h3>{escape(picture.title)}</h3>{_note(told(reason))}</figure>"
+    for axes in figure.axes:
+        if axes.get_xlabel() in map(text, keys):
+            axes.set_xticks([])
     figure.savefig(image, format="png", dpi=_DOTS_AN_INCH, metadata={"Software": None})
     source = "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
     return (
@@ -216,11 +224,19 @@ def _figure(picture: _Picture, told: Teller) -> str:
     )
 
 
-def _effects(posterior: HyperPosterior, told: Teller) -> str:
+def _effects(posterior: HyperPosterior, told: Teller, keys: list[str]) -> str:
+    """Without the rows and notes that name a level of one of the columns `keys`."""
     try:
-        return _table(posterior.effects())
+        table = posterior.effects()
     except PacohError as reason:
         return _note(f"There are none to show. {told(reason)}")
+
+    def is_open(words: str) -> bool:
+        return not any(re.search(rf"(?<!\w){re.escape(key)}=", words) for key in keys)
+
+    shown = table.loc[list(filter(is_open, table.index))]
+    shown.attrs["notes"] = list(filter(is_open, table.attrs.get("notes", ())))
+    return _table(shown)
 
 
 def _certificate(
@@ -233,7 +249,7 @@ def _certificate(
     if fresh is None:
         return _note("A certificate needs held-out tasks.")
     try:
-        certificate = certify(posterior, fresh, **options)
+        certificate = certify(posterior, fresh, progress=False, **options)
     except PacohError as reason:
         return _note(f"There is no certificate. {told(reason)}")
     sentence, details = str(certificate).split("\n\n", 1)
@@ -261,10 +277,10 @@ def _label_parts(tasks: Tasks) -> Iterator[str]:
 
 def _told(reason: object, hidden: set[str]) -> str:
     """An error's text, unless one of the `hidden` labels may stand in it."""
-    text = str(reason)
-    if any(each in text and re.search(rf"(?<!\w){re.escape(each)}(?!\w)", text) for each in hidden):
+    said = str(reason)
+    if any(each in said and re.search(rf"(?<!\w){re.escape(each)}(?!\w)", said) for each in hidden):
         return "The reason names a task, so it is shown only with names=True."
-    return text
+    return said
 
 
 def _table(table: pd.DataFrame) -> str:
@@ -272,5 +288,5 @@ def _table(table: pd.DataFrame) -> str:
     return f'<div class="scroll">{html}</div>' + "".join(map(_note, table.attrs.get("notes", ())))
 
 
-def _note(text: object) -> str:
-    return f'<p class="aside">{escape(str(text))}</p>'
+def _note(words: object) -> str:
+    return f'<p class="aside">{escape(str(words))}</p>'

@@ -356,3 +356,12 @@ def test_levels_that_cut_across_the_clusters_are_an_assumption():
     assert "same levels of 'item'" in " ".join(certificate.assumptions)
     without_keys = Tasks.from_arrays(list(sales([6], range(5))))
     assert posterior.certify(without_keys, by="x").settings["n"] == 5
+
+
+def test_single_points_that_agree_by_rounding_link_no_tasks():
+    rng, years = np.random.default_rng(0), np.arange(8.0)
+    pay = np.exp(rng.normal(9, 0.3, (150, 1)) + rng.normal(0, 0.3, (150, 8)))
+    pay = np.where(rng.random(pay.shape) < 0.3, pay.round(-3), pay)
+    wages = np.log(pay / 2080) - np.sqrt(years) / 7
+    tasks = pacoh.Tasks.from_arrays([(years, each) for each in wages])
+    assert len(set(overlapping(tasks))) == 150

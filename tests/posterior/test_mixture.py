@@ -107,8 +107,10 @@ def test_a_member_that_cannot_take_a_context_has_no_say_in_that_task(members):
     found = mixed.predict(asked, known)
     pd.testing.assert_frame_equal(found[:1], members["line"].predict(asked[:1], known[:1]))
     pd.testing.assert_frame_equal(found[1:], mixed.predict(asked[1:], known[1:]))
+    spare = mixture(members, line=0.0, log=1.0).predict(asked, known)
+    pd.testing.assert_frame_equal(spare[:1], found[:1])
     with pytest.raises(pacoh.InputError, match="positive"):
-        mixture(members, line=0.0, log=1.0).predict(asked, known)
+        mixture(members, log=1.0).predict(asked, known)
 
 
 def test_evidence_shift_and_loo_are_the_mixtures(members, tasks):

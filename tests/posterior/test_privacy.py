@@ -108,7 +108,8 @@ def test_only_levels_that_tasks_share_are_saved(model, method, roles, tmp_path):
         storage.save(posterior, tmp_path / "prior")  # without the effects, which take long
         found.append(contents(tmp_path / "prior"))
     (small, _), (large, text) = found
-    assert "Jane" not in text
+    storage.save(posterior.without_tasks(), tmp_path / "again")  # as one from an older file
+    assert "Jane" not in text + contents(tmp_path / "again")[1]
     assert {n: s for n, s in small.items() if "history" not in n}.items() <= large.items()
     new = households(2).assign(id="new", sample="new")[:5]
     asked, known = new[new["week"] >= 2], new[new["week"] < 2]
@@ -122,7 +123,11 @@ def test_a_checkpoint_without_some_levels_resumes(tmp_path):
     options = QUICK | {"steps": 150}
     pacoh.fit(pacoh.Linear(), tasks, "map", stop_after=20, checkpoint=tmp_path / "prior", **options)
     with pytest.warns(pacoh.ReliabilityWarning, match="never finished"):
-        resumed = pacoh.load(tmp_path / "prior").resume(tasks, progress=False)
+        loaded = pacoh.load(tmp_path / "prior")
+    regrouped = households(9).assign(house=lambda f: f["house"].where(f.index < 40, "Jane0-7"))
+    with pytest.raises(pacoh.InputError, match="use refit"):
+        loaded.resume(pacoh.Tasks.from_frame(regrouped, **ROLES, pooled=["ward", "house"]))
+    resumed = loaded.resume(tasks, progress=False)
     whole = pacoh.fit(pacoh.Linear(), tasks, "map", **options)
     noise = [each.phis["likelihood.noise"].item() for each in (resumed, whole)]
     assert noise[0] == pytest.approx(noise[1], rel=0.1)
@@ -159,10 +164,12 @@ def test_a_report_names_tasks_only_if_asked(tmp_path, monkeypatch):
         drawn.extend(each.get_text() for each in figure.findobj(matplotlib.text.Text))
 
     monkeypatch.setattr(Figure, "savefig", savefig)
-    posterior, path = linear(9), tmp_path / "report.html"
+    frame = patients(9).assign(eye=lambda f: f.week % 2)
+    tasks = pacoh.Tasks.from_frame(frame, **ROLES | {"task": ["id", "eye"]}, covariates="id")
+    posterior, path = pacoh.fit(pacoh.Linear(varying=()), tasks, **QUICK), tmp_path / "report.html"
     for names in (False, True):
         with pytest.warns(pacoh.PacohWarning, match="has seen"):  # so there is no certificate
-            pacoh.report(posterior, path, held_out=tasks_of(9)[:4], names=names, progress=False)
+            pacoh.report(posterior, path, held_out=tasks[:4], names=names, progress=False)
         assert ("Jane" in path.read_text()) == ("Jane" in " ".join(drawn)) == names
 
 
@@ -210,6 +217,7 @@ def test_ctrl_c_leaves_a_finished_prior_as_it_was(checkpoint, tmp_path, monkeypa
     assert (tmp_path / "prior.pacoh").read_bytes() == finished
     with pytest.warns(pacoh.ReliabilityWarning, match="never finished"):
         assert 0 < pacoh.load("prior.partial.pacoh").steps < 40
+    assert main([*command[:6], *settings]) == 0  # it is not this fit's to delete
     assert main([*command, "--resume"]) == 0
     assert sorted(path.name for path in tmp_path.iterdir()) == ["prior.pacoh", "table.csv"]
     np.testing.assert_allclose(pacoh.load("prior.pacoh").priors, whole.priors, atol=1e-6)

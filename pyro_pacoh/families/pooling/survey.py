@@ -58,6 +58,12 @@ class Levels(NamedTuple):
         return self.inputs, self.covariates
 
     @property
+    def spans_tasks(self) -> Tensor:
+        """Whether several tasks have each level. For one, Σ n_l²/n is (Σ n_l)²/n."""
+        is_spread = self.weight.square() > 1.001 * self.confounded * self.task_weight
+        return self.seen & is_spread.reshape(-1, len(self.seen)).all(0)
+
+    @property
     def relative_task_weight(self) -> Tensor:
         tasks = (self.weight / self.task_weight)[..., self.seen].sum(-1, keepdim=True)
         return self.task_weight * tasks / self.weight.sum(-1, keepdim=True)
