@@ -40,7 +40,7 @@ from ..tasks.files import replacing
 
 _THIS = "this prior"
 _TASKS_IN_A_PICTURE, _TASKS_FOR_ONE_SPLIT, _ROWS_OF_A_REFERENCE = 200, 24, 10_000
-_DOTS_AN_INCH = 130
+_ROWS_OF_A_CURVE, _DOTS_AN_INCH = 500, 130
 
 # Gives the text of an error as the page may show it.
 Teller = Callable[[object], str]
@@ -103,7 +103,9 @@ def report(
         comparison = _table(compare({_THIS: posterior}, tasks, **run))
     else:
         most = max(_TASKS_FOR_ONE_SPLIT, int(_ROWS_OF_A_REFERENCE / tasks.sizes.mean()))
-        run["held_out"] = Episodes(*(evenly(part, most) for part in episodes))
+        run["held_out"] = Episodes(
+            *(evenly(part, min(most, _TASKS_IN_A_PICTURE)) for part in episodes)
+        )
         comparison = _table(compare({_THIS: judged}, evenly(judged.tasks or tasks, most), **run))
     split = {"context_size": context_size, "by": by, "seed": seed}
 
@@ -177,10 +179,12 @@ def _pictures(
             partial(plots.calibration, judged, shown, seed=seed),
         )
         both = {_THIS: judged, ALONE: unlearned(judged, seed)}
+        count = max(_TASKS_FOR_ONE_SPLIT, int(_ROWS_OF_A_CURVE / shown.query.sizes.mean()))
+        few = Episodes(*(evenly(part, count) for part in shown))
         yield _Picture(
             "What the prior is worth",
             "The score on held-out tasks as their context grows." + refit,
-            partial(plots.learning_curve, both, shown, by=by, seed=seed),
+            partial(plots.learning_curve, both, few, by=by, seed=seed),
         )
         first = f"the held-out task {shown.context[0].label}" if names else "a held-out task"
         adapted = judged.adapt_many(shown.context[[0]])[0]
