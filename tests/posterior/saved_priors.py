@@ -17,7 +17,12 @@ from pyro.infer.autoguide import AutoNormal
 
 import pyro_pacoh as pacoh
 from pyro_pacoh import BNN, GP, MLP, Descent, Linear, baselines, kernels, likelihoods, means
+from pyro_pacoh.families import terms
+from pyro_pacoh.families.additive import Additive
 from pyro_pacoh.families.jumps import Jumps
+from pyro_pacoh.families.softplus import SoftplusNegativeBinomial
+from pyro_pacoh.families.unseen import Beyond, Future
+from pyro_pacoh.inference.low_rank import LowRankLaplace
 from pyro_pacoh.posterior.archive import VERSION
 from tests import conjugate
 
@@ -167,6 +172,16 @@ POOLED = {"pooled": ["school", "rater"]}
 DATED = {"task": ["ward", "bed"], "x": "date", "since_start": "date"}
 TRIALS = {"y": "count", "trials": "size"}
 DOSED = {"x": ["visit", "dose"], "y": "amount"}
+KNOTS = (-1.0, 0.0, 1.0)
+BASES = (
+    *(terms.Walk(0, KNOTS), terms.Trend(0, KNOTS, 2.0), terms.Shocks(0, KNOTS)),
+    *(terms.Months(0, 100.0, 60.0), terms.Exponential(0, 0.5, -1.0, 1.0, 2.0)),
+)
+IN_TIME = GP.plain(
+    Additive(tuple(terms.Term(type(basis).__name__, (basis,), 0.3) for basis in BASES)),
+    kernels.Constant() + Future(0, 0.5, 0.4, 0.3, 0.2, 2.0, 0.1) + Beyond((0,), (-1,), (1,), (1,)),
+    likelihood=SoftplusNegativeBinomial(knee=3.0),
+)
 TABLE_CASES = {
     "gamma": TableCase(small_linear(likelihoods.Gamma()), {"y": "amount", "weights": "size"}),
     "beta": TableCase(small_linear(likelihoods.Beta()), {"y": "share"}),
@@ -189,6 +204,16 @@ TABLE_CASES = {
     "jumps": TableCase(Jumps(centres=3), {"y": "price"}),
     "auto": TableCase(SEASONAL, DOSED, {}),
     "auto-network": TableCase(pacoh.Auto(members=["network"]), DOSED),
+    "default-method": TableCase(Linear(), {}, {"steps": None}, is_calibrated=True),
+    "many-levels": TableCase(
+        small_linear(), POOLED, {"method": LowRankLaplace(sites=("pooled.rater.effects",))}
+    ),
+    "private-levels": TableCase(
+        small_linear(), {"task": ["ward", "bed"], "pooled": ["bed", "rater"]}
+    ),
+    "in-time": TableCase(IN_TIME, {"y": "count"}),
+    "updated": TableCase(FROM_MODEL, {}, {"method": pacoh.SVGD(4)}),
+    "auto-readings": TableCase(pacoh.Auto(members=["mixed"]), {"x": "date", "y": "count"}, {}),
 }
 
 
@@ -209,7 +234,7 @@ def prediction(file):
 
 
 def fitted(case):
-    posterior = pacoh.fit(case.model, case.tasks, steps=8, seed=0, **case.options)
+    posterior = pacoh.fit(case.model, case.tasks, **{"steps": 8, "seed": 0} | case.options)
     if isinstance(case, TableCase) and case.is_calibrated:
         return posterior.calibrate(case.read(table(40))[10:], context_size=5, by="order")
     return posterior

@@ -4,13 +4,13 @@ import dataclasses
 import inspect
 import json
 import re
-import zipfile
 
 import numpy as np
 import pytest
 
 from pyro_pacoh import settings
-from pyro_pacoh.posterior.archive import VERSION
+from pyro_pacoh.posterior.archive import VERSION, read
+from pyro_pacoh.posterior.upgrade import upgrade
 from tests.posterior import saved_priors
 
 EXPECTED = json.loads(saved_priors.EXPECTED.read_text())
@@ -18,11 +18,10 @@ EXPECTED = json.loads(saved_priors.EXPECTED.read_text())
 NEVER_SAVED = {
     "Kernel._Combination",
     "Model.Wrapper",
-    "Adaptation.Encoded",
-    "Adaptation.MinimisedBound",
-    "Adaptation.SteinDescent",
-    "Method.CorrectedLaplace",  # not before format 3
-    "Method.LowRankLaplace",
+    "Kernel._Wrapper",
+    "TaskSolver.Encoded",
+    "TaskSolver.MinimisedBound",
+    "TaskSolver.SteinDescent",
 }
 
 
@@ -31,15 +30,15 @@ def test_a_saved_prior_predicts_as_it_did(file):
     np.testing.assert_allclose(saved_priors.prediction(file), EXPECTED[file], rtol=1e-4, atol=1e-4)
 
 
-def test_every_earlier_format_version_has_files():
-    assert {file.split("-")[0] for file in EXPECTED} >= {f"v{n}" for n in range(1, VERSION)}
+def test_every_format_version_has_files():
+    assert {file.split("-")[0] for file in EXPECTED} >= {f"v{n}" for n in range(1, VERSION + 1)}
 
 
 def test_every_class_that_a_file_may_name_is_in_one():
     named = set()
     for file in saved_priors.FOLDER.glob("*.pacoh"):
-        with zipfile.ZipFile(file) as archive:
-            named |= set(re.findall(r'"type": ?"(.+?)"', archive.read("manifest.json").decode()))
+        manifest, _ = upgrade(*read(file))
+        named |= set(re.findall(r'"type": "(.+?)"', json.dumps(manifest)))
     settings._import_all_settings()
     classes = {
         name
