@@ -42,7 +42,7 @@ def has_coefficients(posterior: Posterior) -> bool:
         and isinstance(fit.model, Linear)
         and not isinstance(fit.model.observation.warp, likelihoods.Skew)
         and fit.objective.fidelity != "surrogate"
-        and not fit.model.is_changed
+        and fit.model.keeps_its_form
         and (type(fit.model) is Linear or _is_linear(fit))
     )
 

@@ -97,7 +97,7 @@ class LatentFunction(ReadyModel):
         return Remainder.of(self.layout, zero, added)
 
     def common_covariance(self, phi: Sites, a: Batch, b: Batch) -> Tensor | None:
-        return None if self.is_changed else self._pooling.common_covariance(phi, a, b)
+        return self._pooling.common_covariance(phi, a, b) if self.keeps_its_form else None
 
     def described(self, x: Tensor, covariates: Tensor | None) -> Tensor:
         """The covariates, which a caller may leave out if there are none."""

@@ -267,7 +267,7 @@ class GaussianPrior(LatentFunction):
         between the tasks' functions at the average input.
         """
         found = {name: value for name, value in phi.items() if not name.endswith(_UNREADABLE)}
-        if self.n_factors and not self.is_changed:
+        if self.n_factors and self.keeps_its_form:
             row = self.data.example
             row = row._replace(x=0 * row.x, covariates=0 * row.covariates)
             covariance = self.gaussian.read(phi, row).functions.own.covariance[0, 0].to(row.y)  # type: ignore[union-attr]

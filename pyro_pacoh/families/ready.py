@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -16,6 +16,7 @@ from ..model.gaussian.verification import is_close, small_batch, some_prior
 from ..model.hypotheses import Hypotheses
 from ..model.meta_model import MetaModel
 from ..model.statistics import Statistics
+from ..model.user.code import ThreeFunctions
 from ..runtime.tracing import Sites
 from ..tasks import Batch, Tasks
 
@@ -26,11 +27,36 @@ class _Looped(Hypotheses):
     can_vectorize = False
 
 
+class _Returned(ThreeFunctions):
+    def shared(self, phi: Sites) -> Any:
+        return phi
+
+
+class _Changed(MetaModel):
+    """A subclass as a user's code. Its φ is what its `hyper_prior` returns, not its sites."""
+
+    def __init__(self, model: Model) -> None:
+        self._code = _Returned(model.hyper_prior, model.prior, model.likelihood)
+
+    def hyper_prior(self) -> Sites:
+        return self._code.hyper_prior()  # type: ignore[func-returns-value, return-value]
+
+    def attach(self, data: DataSpec) -> Self:
+        model = super().attach(data)
+        for name in model.parameters:
+            raise ModelError(
+                f"{type(self._code.ready_model).__name__} uses pyro.param({name!r}), which only a "
+                "MetaModel learns. Draw it with pyro.sample in hyper_prior, and return it with the "
+                "other sites."
+            )
+        return model
+
+
 class ReadyModel(Model):
     """Its three functions define it, like any other model's.
 
     They are written so that quick solvers apply, and `bind` holds those to the functions' density.
-    If a subclass has changed so much that they no longer do, it is run as a `MetaModel` is.
+    A subclass with functions of its own is run, and checked, as a `MetaModel` is.
     """
 
     @abstractmethod
@@ -60,6 +86,8 @@ class ReadyModel(Model):
 
     def inspect(self, tasks: Tasks) -> DataSpec:
         model = self.attach(self.surveyed(tasks))
+        if self._overrides("prior", "likelihood"):
+            return model._as_user_code.inspect(tasks)
         try:
             with torch.no_grad():
                 if model.runs_as_written(some_prior(model), small_batch(model, tasks)):
@@ -67,6 +95,11 @@ class ReadyModel(Model):
         except Exception:  # a `MetaModel`'s checked run says what is wrong, if anything is
             pass
         return model._as_user_code.inspect(tasks)
+
+    def _overrides(self, *names: str) -> bool:
+        """Whether one of these functions is not the library's."""
+        modules = (getattr(getattr(type(self), name), "__module__", "") for name in names)
+        return any(module.partition(".")[0] != __name__.partition(".")[0] for module in modules)
 
     def surveyed(self, tasks: Tasks) -> DataSpec:
         """The data with these tasks' statistics, and with nothing known of the code."""
@@ -86,12 +119,11 @@ class ReadyModel(Model):
         """Whether it is run as a user's code."""
         return self.data.capabilities.evidence is not None
 
+    @property
+    def keeps_its_form(self) -> bool:
+        """Whether f is what the family's primitives make, but for a shift."""
+        return self.data.capabilities.evidence in (None, "declared")
+
     @cached_property
     def _as_user_code(self) -> MetaModel:
-        model = MetaModel(self.hyper_prior, self.prior, self.likelihood).attach(self.data)
-        for name in model.parameters:
-            raise ModelError(
-                f"{type(self).__name__} uses pyro.param({name!r}), which only a MetaModel learns. "
-                "Draw it with pyro.sample in hyper_prior, and return it with the other sites."
-            )
-        return model
+        return _Changed(self).attach(self.data)

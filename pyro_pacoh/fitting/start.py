@@ -16,6 +16,7 @@ from ..inference.target import frame_of
 from ..inference.training import begin
 from ..model.base import Model
 from ..model.defaults import is_small
+from ..model.fallback import is_solved_on_tasks, sampled
 from ..model.objectives import Objective, objective_named
 from ..model.temperatures import Temperatures
 from ..posterior.fit import Fit
@@ -76,6 +77,11 @@ def fit(model: Model | Learner, tasks: Tasks, choices: Choices, options: Options
     tasks = cast(Tasks, start.tasks)
     training = Training.of(tasks, choices.scaling)
     found = run(start, training, options)
+    if not is_solved_on_tasks(start.model, found.leading_fit.phis, tasks):
+        start = prepare_bound(
+            sampled(start.model), tasks, replace(choices, seed=start.seed), options
+        )
+        found = run(start, training, options)
     if choices.method is None and needs_a_sampler(found.leading_fit):
         choices = replace(choices, method="nuts", seed=start.seed)
         return run(prepare_bound(start.model, tasks, choices, options), training, options)

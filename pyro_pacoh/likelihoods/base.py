@@ -60,6 +60,12 @@ class Likelihood(Settings, ABC):
     def unwarped(self, values: Tree, f: Tensor) -> Distribution:
         """The distribution of g(y), which without a warp is y."""
 
+    @property
+    def is_overridden(self) -> bool:
+        """Whether a subclass replaced `unwarped`, so that inherited shortcuts may be untrue."""
+        stated = [vars(cls)["unwarped"] for cls in type(self).__mro__ if "unwarped" in vars(cls)]
+        return len(stated) > 2  # the abstract one, and one more
+
     def distribution(self, values: Tree, f: Tensor) -> Distribution:
         """The distribution of the targets, before any censoring."""
         return self.to_targets(values, self.unwarped(values, f))

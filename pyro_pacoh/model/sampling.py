@@ -22,6 +22,7 @@ from .solver import Estimate, Served, TaskModel, TaskSolver, gibbs_target
 
 # A fit averages out an estimator's noise over its steps; a prediction has only one try.
 DRAWS_TO_PREDICT = 1024
+MOST_FOR_IMPORTANCE = 1000  # latents; a task's Hessian has their square
 _STARTS, _DRAWS_FOR_A_START = 6, 8
 _SCANS_FOR_A_GRADIENT = 32
 # Below this effective sample size, a fit warns and so does its diagnosis.

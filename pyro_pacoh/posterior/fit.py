@@ -10,16 +10,17 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ..inference.approximation import Approximation, as_guide, constrain
+from ..inference.approximation import Approximation, as_guide
 from ..inference.method import Method, Schedule
 from ..inference.names import method_named, named_methods
 from ..model.base import Model, Phi
+from ..model.fallback import is_solved_on_tasks, sampled
 from ..model.objectives import Objective
 from ..model.sampling import ImportanceSampling
 from ..model.solver import Exact, Optimised, SolverLike, TaskSolver
 from ..model.temperatures import Temperatures
 from ..runtime.isolation import isolated
-from ..runtime.tracing import PyroModel, Sites
+from ..runtime.tracing import PyroModel, RunAt, Sites
 from ..settings import check_choice, check_count
 from ..tasks import Batch, Schema, Tasks, group_by_size
 
@@ -117,8 +118,15 @@ class Fit:
         return pd.concat(tables, keys=range(len(tables)), names=["chain", "step"]).reset_index()
 
     def constrain(self, z: Tensor) -> Sites:
-        """The sites' values for each row of z."""
-        return constrain(self.model.hyper_prior, z, self.model.hypotheses.can_vectorize)
+        """φ for each row of z: the sites' values, or what `hyper_prior` returns in their place."""
+
+        def phi(row: Tensor) -> Sites:
+            run = RunAt(row)
+            returned = run.call(self.model.hyper_prior)
+            return run.values | returned
+
+        with torch.no_grad():
+            return self.model.hypotheses.over(phi, z)
 
     def readable(self, z: Tensor) -> Sites:
         """The model's readable quantities for each row of z."""
@@ -155,6 +163,8 @@ class Fit:
         result = np.empty((2, count, len(tasks)))
         with isolated(seed), torch.no_grad():
             chosen = estimator or self.objective.estimator_of_evidence or model.default_solver()
+            if not (estimator or is_solved_on_tasks(model, phis, tasks)):
+                chosen = sampled(model).default_solver()
             chosen.check(model)
 
             def estimates(batch: Batch) -> Tensor:

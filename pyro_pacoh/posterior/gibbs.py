@@ -11,8 +11,9 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..model.base import Model
+from ..model.fallback import is_in_doubt, is_solved_on, sampler
 from ..model.gaussian.common import landmarks
-from ..model.predictive import Adapted
+from ..model.predictive import Adapted, Sampled
 from ..model.solver import SolverLike, TaskSolver
 from ..runtime.isolation import isolated
 from ..runtime.tracing import Sites
@@ -42,6 +43,21 @@ class Group(NamedTuple):
             return self
         index = torch.from_numpy(rows)
         return Group(self.positions[rows], self.adapted.select(index), self.log_weights[:, index])
+
+    def for_query(self, query: Batch, fit: Fit) -> "Group":
+        """These tasks, sampled anew if the code is not Gaussian at the query."""
+        model, adapted = fit.model, self.adapted
+        if not is_in_doubt(model) or isinstance(adapted, Sampled):
+            return self
+        query = query._replace(y=torch.ones_like(query.y))
+        is_sequel = model.gaussian and model.gaussian.continues_context
+        if is_solved_on(model, adapted.phis, adapted.context.joined(query) if is_sequel else query):
+            return self
+        shares = self.log_weights.unflatten(0, (len(adapted.log_weights), -1)).logsumexp(1)
+        power = torch.full_like(query.sizes, fit.power)
+        adapted = sampler(model).adapt(model, adapted.phis, adapted.context, power)
+        log_weights = (adapted.log_weights + shares[..., None]).transpose(1, 2).flatten(0, 1)
+        return Group(self.positions, adapted, log_weights)
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +93,9 @@ class Gibbs:
             with isolated(seed):
                 batch = model.data.batch(contexts, positions)
                 power = torch.full_like(batch.sizes, fit.power)
-                adapted = adaptation.adapt(model, phis, batch, power)
+                is_true = adaptation != fit.adaptation(None) or is_solved_on(model, phis, batch)
+                solver = adaptation if is_true else sampler(model)
+                adapted = solver.adapt(model, phis, batch, power)
             if (failed := adapted.log_weights.isnan().any(-1).all(0)).any():
                 label = contexts[int(positions[failed.int().argmax()])].label
                 raise InputError(
@@ -214,6 +232,9 @@ class StackedGibbs:
                     ._replace(covariates=own.adapted.context.covariates)
                     for m, own in groups.items()
                 ]
+                with isolated(self.seed):
+                    pairs = zip(groups.items(), batches, strict=True)
+                    groups = {m: own.for_query(each, members[m].fit) for (m, own), each in pairs}
                 yield _Queries(groups, batches, queries.offsets[positions, None] + np.arange(size))
 
     def _landmarks(self, queries: list["_Queries"], member: int) -> Batch | None:

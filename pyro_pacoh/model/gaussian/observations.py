@@ -38,7 +38,7 @@ class RunObservation(Run):
 
     def _process_message(self, message: Message) -> None:
         super()._process_message(message)
-        if message["type"] == "observe":
+        if message["type"] == "observe" and not message["args"][0].is_overridden:
             self.declared = Observation(*message["args"][:3])
             message["value"] = self.declared.f
 

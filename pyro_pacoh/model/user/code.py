@@ -102,9 +102,13 @@ class ThreeFunctions(Code):
     def hyper_prior(self) -> Any:
         return realised(realised(self._hyper_prior.function, draw=False)())
 
-    def prior(self, phi: Sites, x: Tensor, covariates: Tensor, **extras: Tensor) -> Any:
+    def shared(self, phi: Sites) -> Any:
+        """What `hyper_prior` returns if its sites have these values."""
         with Given(phi, lambda message: True):
-            shared = self.hyper_prior()
+            return self.hyper_prior()
+
+    def prior(self, phi: Sites, x: Tensor, covariates: Tensor, **extras: Tensor) -> Any:
+        shared = self.shared(phi)
         offered = {"x": x, **extras} | ({self._covariates: covariates} if self._covariates else {})
         return realised(
             self._prior.calling(realised(self._prior.function, False))(shared, **offered)

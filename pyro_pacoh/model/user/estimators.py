@@ -22,12 +22,12 @@ from ..gaussian.verification import (
     varied_batches,
 )
 from ..proposal import MOST_FOR_EIGEN
-from ..sampling import ImportanceSampling, missed_mass
+from ..sampling import MOST_FOR_IMPORTANCE, ImportanceSampling, missed_mass
 from ..solver import TaskModel
 from .hypotheses import UserHypotheses
 from .survey import task_at
 
-_MOST_WEIGHTS, _MOST_LATENTS = 1000, 5000  # a task's Hessian has their square
+_MOST_LATENTS = 5000  # that grow with the rows, and so have a sparse Hessian
 _MOST_FOR_QUADRATURE = 3  # with so few latents it is closer than a variational bound
 _DRAWS, _LEAST_EFFECTIVE = 256, 4.0
 _HESSIAN_ENTRIES_A_STEP, _LEAST_BATCH = 200_000, 4
@@ -49,12 +49,13 @@ def gaussian_reading(model: TaskModel, tasks: Tasks, has_ready_parts: bool) -> d
         return {}
     phi, few = some_prior(model), small_batch(model, tasks)
     declared, probed = Declared(model), Probed(model)
+    batches = varied_batches(model, tasks)
+    short = [batch.take(points=slice(_ROWS_TO_SCAN)) for batch in batches]
     is_declared = (
-        has_ready_parts and holds(declared, phi, [few]) and ignores_padding(declared, phi, few)
+        has_ready_parts and holds(declared, phi, short) and ignores_padding(declared, phi, few)
     )
     if is_declared and not declared.structure.has_outer:
         return {"evidence": "declared"}
-    batches = varied_batches(model, tasks)
     is_linear = looks_linear(probed, phi, batches[0]) and holds(probed, phi, batches)
     size = most_latents(model.hypotheses, tasks)  # type: ignore[arg-type]
     if is_linear and (probed.structure.is_conjugate or size > _MOST_FOR_QUADRATURE):
@@ -95,7 +96,7 @@ def _better_estimator(model: TaskModel, phi: Sites, tasks: Tasks) -> str:
     size = most_latents(model.hypotheses, tasks)  # type: ignore[arg-type]
     if size <= MOST_FOR_EIGEN or (model.data.capabilities.grows and size <= _MOST_LATENTS):
         return "importance"
-    if size > _MOST_WEIGHTS:
+    if size > MOST_FOR_IMPORTANCE:
         return "prior"
     found = []
     for position in np.argsort(-tasks.sizes, kind="stable")[:3]:
