@@ -177,7 +177,7 @@ FEATURES = {
         python(lambda c, p: p.evaluate(c.fresh, context_size=3, by=c.time)),
         command(f"evaluate {FRESH}"),
     ],
-    "backtest": [backtest, command("backtest train.csv {fit} --time {time} --horizon 1 --folds 2")],
+    "backtest": [backtest],
     "effects": [python(lambda c, p: p.effects()), command("effects {prior} train.csv")],
     "loo": [python(lambda c, p: p.loo())],
     "to_arviz": [python(lambda c, p: p.to_arviz())],
