@@ -4,6 +4,8 @@ theme:
   name: readthedocs
 hooks:
   - docs/site_files.py
+markdown_extensions:
+  - pymdownx.arithmatex: {generic: true, inline_syntax: [dollar], block_syntax: [dollar]}
 validation:
   anchors: warn
   omitted_files: warn
@@ -32,16 +34,15 @@ nav:
   - README.md
   - Tutorials:
       - tutorials/README.md
-      - tutorials/01_table_to_prediction.md
-      - tutorials/02_gibbs_posterior.md
-      - tutorials/03_your_own_model.md
-      - tutorials/04_map_vi_svgd.md
-      - tutorials/05_arviz.md
-      - tutorials/06_neural_networks.md
-      - tutorials/07_few_shot.md
-      - tutorials/08_certificates.md
-      - tutorials/09_effects.md
-      - tutorials/10_bring_your_model.md
+      - tutorials/01_gibbs_posterior.md
+      - tutorials/02_hyper_posterior.md
+      - tutorials/03_methods.md
+      - tutorials/04_arviz.md
+      - tutorials/05_gp_and_nn.md
+      - tutorials/06_pacmaml.md
+      - tutorials/07_bring_your_model.md
+      - tutorials/08_auto.md
+      - tutorials/09_certificates.md
   - Models:
       - docs/which-model.md
       - Gallery: models/README.md

@@ -1,14 +1,19 @@
 """A MkDocs hook that gives the site the repository's layout, so one link serves in both."""
 
+import html
 import json
 import re
 from pathlib import Path
 
 import griffe
+import jupytext
+from latex2mathml.converter import convert
 from mkdocs.structure.files import File
 
 ROOT = Path(__file__).parents[1]
 SHOWN = ["*.md", "docs/**/*.md", "docs/**/*.png", "tutorials/**/*", "models/**/*"]
+LESSONS = "tutorials/[0-9]*.py"
+FORMULA = re.compile(r'<(span|div) class="arithmatex">\\[(\[](.*?)\\[)\]]</\1>', re.DOTALL)
 ENTRY = re.compile(r"([\w.]+)(\(.*\))?(?: < (.+))?")
 API_INTRODUCTION = """# API reference
 
@@ -20,11 +25,39 @@ def on_files(files, config):
     for file in [file for file in files if file.src_dir == config.docs_dir]:
         files.remove(file)
     for path in sorted(path for pattern in SHOWN for path in ROOT.glob(pattern)):
-        if path.suffix in (".md", ".png", ".py"):
+        if path.suffix in (".md", ".png", ".py", ".svg"):
             name = path.relative_to(ROOT).as_posix()
             files.append(File(name, str(ROOT), config.site_dir, config.use_directory_urls))
     files.append(File.generated(config, "api.md", content=api_reference()))
+    for source in ROOT.glob(LESSONS):
+        name = source.relative_to(ROOT).with_suffix(".ipynb").as_posix()
+        files.append(File.generated(config, name, content=notebook(source)))
     return files
+
+
+def notebook(source):
+    """A lesson without the cells that check its claims."""
+    lesson = jupytext.read(source)
+    lesson.cells = [cell for cell in lesson.cells if "check" not in cell.metadata.get("tags", ())]
+    lesson.metadata = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+    return jupytext.writes(lesson, "ipynb")
+
+
+def on_page_markdown(markdown, page, **_):
+    path = Path(page.file.src_uri)
+    if not path.with_suffix(".py").match(LESSONS):
+        return markdown
+    link = f"[Download this lesson as a notebook.]({path.stem}.ipynb)"
+    return re.sub(r"(?m)^# .*", lambda title: f"{title[0]}\n\n{link}", markdown, count=1)
+
+
+def on_page_content(page_html, **_):
+    """Formulas become MathML, which browsers typeset with no script and no network."""
+
+    def mathml(match):
+        return convert(html.unescape(match[2]), display="block" if match[1] == "div" else "inline")
+
+    return FORMULA.sub(mathml, page_html)
 
 
 def api_reference():

@@ -8,6 +8,8 @@ import jupytext
 import matplotlib.pyplot as plt
 import pytest
 
+from tutorials.render import shown
+
 TUTORIALS = Path(__file__).parents[1] / "tutorials"
 SOURCES = sorted(TUTORIALS.glob("[0-9]*.py"))
 for_each_tutorial = pytest.mark.parametrize("source", SOURCES, ids=lambda source: source.stem)
@@ -21,7 +23,8 @@ def test_the_index_lists_every_tutorial():
 @for_each_tutorial
 def test_the_page_is_current(source):
     page = source.with_suffix(".md").read_text("utf-8")
-    cells = jupytext.read(source).cells
+    cells = shown(jupytext.read(source))
+    assert "assert " not in page
     code = [cell.source for cell in cells if cell.cell_type == "code"]
     assert re.findall(r"```python\n(.*?)\n```", page, re.DOTALL) == code, "Run `make tutorials`."
     assert all(cell.source in page for cell in cells), "Run `make tutorials`."

@@ -1,6 +1,8 @@
 """Run tutorials as notebooks, and write each as a Markdown page with its output and figures.
 
-python tutorials/render.py [tutorials/01_table_to_prediction.py ...]
+python tutorials/render.py [tutorials/01_gibbs_posterior.py ...]
+
+The title of a cell, as in `# %% The fitted lines`, is the text that stands for its figure.
 """
 
 import base64
@@ -21,11 +23,17 @@ def execute(source, **options):
     return nbclient.execute(notebook, kernel_name="python3", **options)
 
 
+def shown(notebook):
+    """The cells that a reader sees. Those tagged "check" only test what the text claims."""
+    return [cell for cell in notebook.cells if "check" not in cell.metadata.get("tags", ())]
+
+
 def write_page(source, notebook):
-    for old in FOLDER.glob(f"figures/{source.stem}_*.png"):
+    for old in FOLDER.glob(f"figures/{source.stem}_*"):
         old.unlink()
     blocks, figures = [f"<!-- `make tutorials` writes this page from {source.name}. -->"], 0
-    for cell in notebook.cells:
+    (FOLDER / "figures").mkdir(exist_ok=True)
+    for cell in shown(notebook):
         if cell.cell_type == "markdown":
             blocks.append(cell.source)
             continue
@@ -34,19 +42,22 @@ def write_page(source, notebook):
         printed = "".join(each.text for each in cell.outputs if each.get("name") == "stdout")
         if printed:
             blocks.append(f"```text\n{printed.rstrip()}\n```")
-        for output in cell.outputs:
-            if png := output.get("data", {}).get("image/png"):
-                figures += 1
-                name = f"figures/{source.stem}_{figures}.png"
-                save_small(base64.b64decode(png), FOLDER / name)
-                blocks.append(f"![Figure {figures}]({name})")
-    blocks.append(f"Run this tutorial from [{source.name}]({source.name}).")
+        for data in (output.get("data", {}) for output in cell.outputs):
+            name = f"figures/{source.stem}_{figures + 1}"
+            if "image/svg+xml" in data:  # a plate diagram
+                (FOLDER / (name := f"{name}.svg")).write_text(data["image/svg+xml"], "utf-8")
+            elif "image/png" in data:
+                save_small(base64.b64decode(data["image/png"]), FOLDER / (name := f"{name}.png"))
+            else:
+                continue
+            figures += 1
+            blocks.append(f"![{cell.metadata['title']}]({name})")
+    blocks.append(f"The source of this lesson is [{source.name}]({source.name}).")
     source.with_suffix(".md").write_text("\n\n".join(blocks) + "\n", "utf-8")
 
 
 def save_small(png, path):
     """With a palette, a figure takes a third of the space."""
-    path.parent.mkdir(exist_ok=True)
     Image.open(io.BytesIO(png)).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE).save(path)
 
 

@@ -25,6 +25,7 @@ LEAST_SPREAD = 0.3
 _ONE_POINT = 0.02  # in units of the hyper-prior's spread
 _MOST_DISCREPANCY = 0.15
 _MOST_DISAGREEMENT = 0.5
+_HIGHEST_R_HAT = 1.05
 
 
 def approximation(exam: Examination) -> Finding | None:
@@ -170,7 +171,7 @@ def divergences(exam: Examination) -> Finding | None:
 
 
 def mixing(exam: Examination) -> Finding | None:
-    """The fit's own verdict on a sampler, with the highest R-hat."""
+    """The fit's own verdict on a sampler, and then the highest R-hat."""
     posterior = exam.posterior
     if not posterior.method.is_sampler:
         return None
@@ -181,7 +182,8 @@ def mixing(exam: Examination) -> Finding | None:
     seen = f"R-hat is at most {r_hat:.3g}."
     if fault := quality.unmixed(posterior.chains, posterior.schedule):
         return Finding("warning", f"{fault} {seen}", r_hat)
-    return Finding("ok", seen, r_hat)
+    cure = "Fit with more steps."
+    return Finding.of(r_hat > _HIGHEST_R_HAT, r_hat, seen, "The chains have not mixed.", cure)
 
 
 def chains(exam: Examination) -> Finding | None:
