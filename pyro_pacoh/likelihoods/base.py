@@ -62,9 +62,10 @@ class Likelihood(Settings, ABC):
 
     @property
     def is_overridden(self) -> bool:
-        """Whether a subclass replaced `unwarped`, so that inherited shortcuts may be untrue."""
-        stated = [vars(cls)["unwarped"] for cls in type(self).__mro__ if "unwarped" in vars(cls)]
-        return len(stated) > 2  # the abstract one, and one more
+        """Whether a user's subclass replaced `unwarped`, so inherited shortcuts may be untrue."""
+        own, *others = [cls for cls in type(self).__mro__ if "unwarped" in vars(cls)]
+        is_ours = own.__module__.partition(".")[0] == __name__.partition(".")[0]
+        return not is_ours and others != [Likelihood]
 
     def distribution(self, values: Tree, f: Tensor) -> Distribution:
         """The distribution of the targets, before any censoring."""
