@@ -43,7 +43,7 @@ NETWORK = Study(CONVOLUTIONAL, 4000, 0.03, 3.0, 200_000)
 ON_NETWORK = {
     "FOMAML": NETWORK._replace(steps=600, learning_rate=0.04, inner_rate=0.5),
     "PACOH": NETWORK._replace(steps=600, learning_rate=0.015, inner_rate=0.5),
-    "PACMAML": NETWORK._replace(learning_rate=0.015),
+    "PACMAML-1": NETWORK._replace(learning_rate=0.015),
 }
 ON_FEATURES = Study(pacoh.ImageClassifier(), 100, 0.05, 3.0, 16_000)
 

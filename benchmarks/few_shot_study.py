@@ -13,14 +13,14 @@ import pyro_pacoh as pacoh
 from pyro_pacoh import Descent
 from pyro_pacoh.baselines import BMAML
 
-METHODS = ("FOMAML", "MAML", "BMAML", "PACOH", "PACMAML")
+METHODS = ("FOMAML", "MAML", "BMAML", "PACOH", "PACMAML-1", "PACMAML")  # "-1" is first-order
 FITS = Path(__file__).parents[1] / "build" / "few_shot"
 
 
 def learner(method, model, sizes, steps, rate, power=1, particles=3):
     """The arguments of `fit`, and the adaptation: on a new task each does as it did in training.
 
-    `sizes` are m′ and m. The Gibbs posteriors have the likelihood to this `power`.
+    `sizes` are m′ and m. The first-order methods have the likelihood to this `power`.
     """
     descent, mode = Descent(steps, rate), Descent(steps, rate, proximal=True)
     subsets, (alpha, beta) = {"model": model, "context_size": sizes[0]}, (power * m for m in sizes)
@@ -29,7 +29,11 @@ def learner(method, model, sizes, steps, rate, power=1, particles=3):
         "MAML": (subsets | {"objective": pacoh.MAML(descent)}, None),
         "BMAML": (subsets | {"model": BMAML(model, particles, descent)}, None),
         "PACOH": ({"model": model, "objective": pacoh.FirstOrderPACOH(mode), "beta": beta}, mode),
-        "PACMAML": (subsets | {"objective": pacoh.PACMAML(mode, alpha=alpha), "beta": beta}, mode),
+        "PACMAML": (subsets | {"objective": "pacmaml"}, None),
+        "PACMAML-1": (
+            subsets | {"objective": pacoh.PACMAML(mode, alpha=alpha), "beta": beta},
+            mode,
+        ),
     }[method]
 
 

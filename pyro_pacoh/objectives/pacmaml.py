@@ -12,26 +12,32 @@ from ..inference.sgld import SGLD
 from ..model.base import Defaults, Model
 from ..model.gaussian.declared import Declared
 from ..model.gaussian.exact import Conjugate
+from ..model.gaussian.last_layer import HeadMode, only_head_adapts
 from ..model.objectives import Fidelity, Objective
 from ..model.sampling import ImportanceSampling, WeightedDraws, for_all_priors
-from ..model.solver import Exact, Optimised
+from ..model.solver import Exact, Optimised, TaskSolver
 from ..model.temperatures import Temperatures
 from ..runtime.isolation import seeded
 from ..runtime.tracing import Sites
 from ..settings import check_count, check_part, check_positive
 from ..tasks import Batch, Tasks
+from ..tasks.few_shot import is_few_shot
 from .descent import Descent
 from .offsets import Offsets, check_has_weights
 from .subsets import Subsets
 
 _SAMPLER = Optimised(SGLD(), steps=20, learning_rate=0.05)
-_MODE = Descent(proximal=True)
+# Few-shot classes need a mode: the noise of samples shrinks the prior before a feature is learned.
+# A few points are separable, so the mode's margins grow only with the logarithm of the power.
+_MODE, _HEAD_MODE = Descent(proximal=True), HeadMode(4096.0)
 # Small subsets add noise, which takes more tasks and steps to average out. In closed form these are
 # cheap. Beyond a small size the noise falls, and the cost rises.
 _MIN_BATCH, _SMALL_SUBSET = 10, 8
 _STEP_FACTOR, _LEAST_FACTOR = 3, 2 / 3
 _LARGEST_WHOLE_TASK, _SCORED_ROWS = 128, 48
 _MAX_FOR_IMPORTANCE_SAMPLING = 32  # parameters per task, as it needs their Hessian
+# Classes times points, over all of a task's subsets. The cost of a mode grows with its cube.
+_MOST_LOGITS = 400
 
 
 @dataclass(frozen=True)
@@ -42,11 +48,13 @@ class PACMAML(Objective):
     α. It suits training tasks that are larger than the tasks met later.
 
     Args:
-        estimator: `Exact()` for a linear Gaussian model's closed form; `ImportanceSampling()` for
-            up to a few dozen parameters a task; or `Optimised(SGLD())` or `Optimised(SVGD())` for
-            the first-order gradient on those samples, which is biased but needs no memory for
-            its steps; or `Descent(proximal=True)` for the same at the posteriors' modes. The
-            default is the first that suits the model, and for classes of images or tokens the last.
+        estimator: `Exact()` for a linear Gaussian model's closed form. `HeadMode(power)` for the
+            most probable last layer, with its exact gradient, at α and β times the power.
+            `ImportanceSampling()` for up to a few dozen parameters a task. `Optimised(SGLD())` or
+            `Optimised(SVGD())` for the paper's first-order gradient on those samples, which is
+            biased but needs no memory for its steps; `Descent(proximal=True)` for the same at the
+            posteriors' modes. The default is the first that suits the model. Few-shot classes
+            always get a mode.
         subsets: how S′ is chosen; `Subsets(by="day")` takes the earliest days, as a forecast
             does. `fit`'s `context_size` gives its size m′.
         alpha: α; by default m′, which leaves the likelihood as it is. `GP` and `Linear` learn their
@@ -59,7 +67,7 @@ class PACMAML(Objective):
     'surrogate'
     """
 
-    estimator: Exact | WeightedDraws | Optimised | Descent | None = None
+    estimator: Exact | HeadMode | WeightedDraws | Optimised | Descent | None = None
     subsets: Subsets = field(default_factory=Subsets)
     alpha: float | None = None
     scored_rows: int | None = None
@@ -68,8 +76,10 @@ class PACMAML(Objective):
     is_chosen_by_name = True
 
     def __post_init__(self) -> None:
-        if not isinstance(self.estimator, Exact | WeightedDraws | None):
-            _check_sampler("estimator", self.estimator, "Exact(), ImportanceSampling(), ")
+        if not isinstance(self.estimator, Exact | HeadMode | WeightedDraws | None):
+            _check_sampler(
+                "estimator", self.estimator, "Exact(), HeadMode(), ImportanceSampling(), "
+            )
         check_part("subsets", self.subsets, Subsets, "Subsets(5)")
         if self.alpha is not None:
             check_positive("alpha", self.alpha)
@@ -77,7 +87,8 @@ class PACMAML(Objective):
             check_count("scored_rows", self.scored_rows, least=3)
 
     def complete(self, model: Model, tasks: Tasks, context_size: int | None) -> Self:
-        estimator = self.estimator or _suited(model)
+        subsets = self.subsets.complete(tasks, context_size)
+        estimator = self.estimator or _suited(model, tasks, subsets)
         estimator.check(model)
         if not estimator.is_exact:
             if self.scored_rows:
@@ -87,7 +98,6 @@ class PACMAML(Objective):
             raise ModelError(
                 f"PACMAML has no closed form for {type(model).__name__}. Leave out estimator=."
             )
-        subsets = self.subsets.complete(tasks, context_size)
         alpha, size = self.alpha, subsets.size
         if alpha is None and size and estimator.is_exact and isinstance(model.gaussian, Declared):
             alpha = round(math.sqrt(size * max(size, 1 / float((1 / tasks.sizes).mean()))), 2)
@@ -112,7 +122,10 @@ class PACMAML(Objective):
 
     @property
     def fidelity(self) -> Fidelity:
-        return "surrogate" if self.estimator and not self.estimator.gives_evidence else "noisy"
+        return "surrogate" if isinstance(self.estimator, Optimised | Descent) else "noisy"
+
+    def adaptation(self, model: Model) -> TaskSolver:
+        return self.estimator if isinstance(self.estimator, HeadMode) else super().adaptation(model)
 
     def power(self, temperatures: Temperatures) -> float:
         return self.alpha / self.subsets.size if self.alpha and self.subsets.size else 1.0
@@ -120,6 +133,8 @@ class PACMAML(Objective):
     def __call__(
         self, model: Model, phi: Sites, batch: Batch, temperatures: Temperatures
     ) -> Tensor:
+        if isinstance(self.estimator, HeadMode):
+            return self._at_modes(self.estimator, model, phi, batch, temperatures)
         subset, rest = self.subsets.draw(batch)
         whole = batch, temperatures.powers(batch.sizes)
         part = subset, torch.full_like(batch.sizes, self.power(temperatures))
@@ -134,6 +149,17 @@ class PACMAML(Objective):
         )
         return log_evidence + (powers * rows.extras.get("weights", 1) * terms).sum(-1)
 
+    def _at_modes(
+        self, mode: HeadMode, model: Model, phi: Sites, batch: Batch, temperatures: Temperatures
+    ) -> Tensor:
+        """The mean over several subsets, which share the pass through the lower layers."""
+        rows, mask = self.subsets.several(
+            batch, max(1, _MOST_LOGITS // _logits(model, self.subsets))
+        )
+        power, own = temperatures.powers(batch.sizes), self.power(temperatures) * mask
+        terms, is_used = mode.after_subsets(model, phi, batch, power, rows, own), mask.any(-1)
+        return (terms * is_used).sum(-1) / is_used.sum(-1).clamp(min=1)
+
 
 @dataclass(frozen=True)
 class FirstOrderPACOH(Objective):
@@ -144,23 +170,29 @@ class FirstOrderPACOH(Objective):
 
     Args:
         sampler: `Optimised(SGLD())` or `Optimised(SVGD())`, with their steps; or
-            `Descent(proximal=True)` for the posterior's mode alone.
+            `Descent(proximal=True)` for the posterior's mode alone. The default is the mode for
+            few-shot classes, and else `SGLD`.
     """
 
-    sampler: Optimised | Descent = _SAMPLER
+    sampler: Optimised | Descent | None = None
 
     name = "pacoh-first-order"
     is_chosen_by_name = True
     fidelity = "surrogate"
 
     def __post_init__(self) -> None:
-        _check_sampler("sampler", self.sampler)
+        if self.sampler is not None:
+            _check_sampler("sampler", self.sampler)
+
+    def complete(self, model: Model, tasks: Tasks, context_size: int | None) -> Self:
+        super().complete(model, tasks, context_size)
+        return replace(self, sampler=self.sampler or (_MODE if is_few_shot(tasks) else _SAMPLER))
 
     def __call__(
         self, model: Model, phi: Sites, batch: Batch, temperatures: Temperatures
     ) -> Tensor:
         power, offsets = temperatures.powers(batch.sizes), Offsets(model, phi, batch)
-        u = offsets.of(_samples(self.sampler, model, phi, batch, power))
+        u = offsets.of(_samples(self.sampler or _SAMPLER, model, phi, batch, power))
         return offsets.log_joint(u, power).mean(-1)
 
 
@@ -180,13 +212,20 @@ def _has_closed_form(model: Model) -> bool:
     return program.structure.is_exact and not program.structure.has_noise_level
 
 
-def _suited(model: Model) -> Exact | WeightedDraws | Optimised | Descent:
+def _suited(
+    model: Model, tasks: Tasks, subsets: Subsets
+) -> Exact | HeadMode | WeightedDraws | Optimised | Descent:
     if _has_closed_form(model):
         return Exact()
-    if model.data.schema.image_shape and model.data.schema.classes:
-        return _MODE  # the noise of samples would shrink the prior before any feature is learned
+    if is_few_shot(tasks):
+        is_quick = only_head_adapts(model) and _logits(model, subsets) <= _MOST_LOGITS
+        return _HEAD_MODE if is_quick else _MODE
     is_small = model.hypotheses.size() <= _MAX_FOR_IMPORTANCE_SAMPLING
     return ImportanceSampling() if is_small else _SAMPLER
+
+
+def _logits(model: Model, subsets: Subsets) -> int:
+    return len(model.data.schema.classes or [0]) * (subsets.size or 1)
 
 
 # Some points of each task, and the power of their likelihood.

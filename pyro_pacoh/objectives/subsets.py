@@ -63,15 +63,32 @@ class Subsets(Settings):
 
     def draw(self, batch: Batch, spare: int = 0) -> tuple[Batch, Batch]:
         """A subset of each task, which leaves at least `spare` points out, and those left out."""
+        order, sizes = self._order(batch), batch.mask.sum(-1)
+        taken = (sizes - spare).clamp(max=self.size)
+        return _between(batch, order, 0 * taken, taken), _between(batch, order, taken, sizes)
+
+    def several(self, batch: Batch, most: int) -> tuple[Tensor, Tensor]:
+        """The positions, (B, R, m′), of at `most` disjoint subsets of each task, and their mask.
+
+        Each is distributed as that of `draw`. Beyond the first, one that cannot be filled is empty.
+        """
+        points = batch.mask.shape[1]
+        size = min(self.size or points, points)
+        count = min(most, points // size) if self.by == "random" else 1
+        rows = self._order(batch)[:, : count * size]
+        mask = batch.mask.gather(1, rows).unflatten(1, (count, size))
+        mask = torch.cat([mask[:, :1], mask[:, 1:] & mask[:, 1:, -1:]], 1)
+        return rows.unflatten(1, (count, size)), mask
+
+    def _order(self, batch: Batch) -> Tensor:
+        """Each task's positions in the order in which they are taken; padding comes last."""
         keys = self._keys(batch).where(batch.mask, torch.inf)
         if self.balanced:
             # Every class's first point, in a random order of classes; then the second points.
             ranks = _ranks_in_class(batch.y, keys)
             shuffled = torch.rand(len(keys), int(batch.y.max()) + 1).to(keys)
             keys = (ranks + shuffled.gather(1, batch.y.long())).where(batch.mask, torch.inf)
-        order, sizes = keys.argsort(dim=-1, stable=True), batch.mask.sum(-1)
-        taken = (sizes - spare).clamp(max=self.size)
-        return _between(batch, order, 0 * taken, taken), _between(batch, order, taken, sizes)
+        return keys.argsort(dim=-1, stable=True)
 
     def _keys(self, batch: Batch) -> Tensor:
         """The points with the smallest are taken; of equal ones, the first."""

@@ -134,3 +134,9 @@ def _column(values: Any, what: str, size: int) -> pd.Series:
     if (missing := is_missing(column)).any():
         raise InputError(f"{what} is missing at row {missing.argmax()}. Leave out such examples.")
     return column
+
+
+def is_few_shot(tasks: Tasks) -> bool:
+    """Whether the targets are classes of images, or classes that `few_shot_tasks` drew."""
+    schema = tasks.schema
+    return bool(schema.classes and (schema.image_shape or "classes" in tasks.task_extras))

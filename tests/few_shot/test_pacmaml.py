@@ -198,8 +198,10 @@ def test_classes_of_images_default_to_the_mode_which_must_be_proximal():
     tasks = pacoh.few_shot_tasks(
         np.eye(4).reshape(4, 1, 2, 2), list("aabb"), ways=2, shots=2, count=2
     )
-    model = pacoh.BNN().bind(tasks)
-    assert PACMAML().complete(model, tasks, None).estimator == pacoh.Descent(proximal=True)
+    head, whole = (pacoh.BNN(adapt=layers).bind(tasks) for layers in ("head", "all"))
+    assert isinstance(PACMAML().complete(head, tasks, None).estimator, pacoh.HeadMode)
+    assert PACMAML().complete(whole, tasks, None).estimator == pacoh.Descent(proximal=True)
+    assert FirstOrderPACOH().complete(head, tasks, None).sampler == pacoh.Descent(proximal=True)
     for objective in (PACMAML, FirstOrderPACOH):
         with pytest.raises(pacoh.InputError, match=r"Descent\(proximal=True\)"):
             objective(pacoh.Descent())

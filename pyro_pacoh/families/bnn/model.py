@@ -19,7 +19,7 @@ from ...inference.vi import VI
 from ...likelihoods import Categorical, Gaussian, Hypothesis, Likelihood
 from ...model.base import Defaults
 from ...model.data import DataSpec
-from ...model.gaussian.last_layer import HeadMode, LastLayer
+from ...model.gaussian.last_layer import HeadMode, LastLayer, only_head_adapts
 from ...model.gaussian.primitives import linear, noise_level
 from ...model.gaussian.program import GaussianProgram
 from ...model.sampling import PriorSampling
@@ -30,6 +30,7 @@ from ...runtime.isolation import isolated, validation
 from ...runtime.tracing import Sites
 from ...settings import check_positive
 from ...tasks import Batch, Schema, Tasks
+from ...tasks.few_shot import is_few_shot
 from ..latent import LatentFunction
 from ..pooling import Pooling, Typical, survey_tasks
 from ..ready import ReadyModel
@@ -264,10 +265,10 @@ class BNN(LatentFunction):
 
     def adaptation_candidates(self, tasks: Tasks) -> list[TaskSolver]:
         # Such classes are clusters of features, which the prior over the head does not know.
-        is_few_shot = tasks.schema.image_shape or "classes" in tasks.task_extras
-        if not (is_few_shot and tasks.schema.classes) or self.default_solver() != LastLayer():
-            return []
-        if self.gaussian and self.gaussian.structure.has_outer:
+        if (
+            not (is_few_shot(tasks) and only_head_adapts(self))
+            or self.default_solver() != LastLayer()
+        ):
             return []
         return [HeadMode(power) for power in _MODE_POWERS]
 

@@ -48,6 +48,11 @@ class ClassifierHypotheses(Hypotheses):
         """Layers that adapt run for one task at a time, so that they can skip its padding."""
         return not self.model.layer_size
 
+    @property
+    def is_head(self) -> bool:
+        """Whether nothing else adapts."""
+        return not self.model.layer_size
+
     def size(self) -> int:
         return self.model.layer_size + math.prod(self.model.head_shape)
 
@@ -83,6 +88,14 @@ class ClassifierHypotheses(Hypotheses):
             head = _softmax_regression(features, y[mask].long(), self.model.head_shape, own)
             found.append(torch.cat([layers, head.flatten().to(layers)]))
         return torch.stack(found)[:, None]
+
+    def head_design(self, phi: Sites, batch: Batch) -> Tensor:
+        """What each class's weights multiply, (B, classes, M, F), with the layers at their mean."""
+        layers = self.model.layer_prior(phi)[0]
+        features = self.model.features(phi, layers, batch.x.flatten(0, 1))
+        return features.unflatten(0, (len(batch.x), 1, -1)).expand(
+            -1, self.model.head_shape[0], -1, -1
+        )
 
     def _prepared(self, phi: Sites, batch: Batch) -> Tensor:
         """What no hypothesis changes: the head's features, or the inputs of the upper layers."""

@@ -2,14 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
 from ...errors import ModelError
 from ...inference.vi import mirrored_noise
-from ...likelihoods import Categorical
+from ...likelihoods import Categorical, Likelihood
 from ...likelihoods.quadrature import normal_grid
 from ...runtime.batching import over_rows
 from ...runtime.tracing import Sites
@@ -20,15 +20,13 @@ from ..solver import Estimate, TaskModel, TaskSolver
 from . import exact
 from .conditioned import draw_standardised, with_linear_entries
 from .declared import Declared
-from .layer import VariationalLayer, expected_log_softmax, fit_layer
+from .layer import VariationalLayer, expected_log_softmax, find_mode, fit_layer
 from .natural_gradient import ROUNDS_TO_PREDICT
 from .program import TaskPrior
 
 # To predict: draws of the outer latents for each prior, and of whole hypotheses over all priors.
 _OUTER_DRAWS, _DRAWS = 32, 512
 _DRAWS_AT_ONCE = 4
-# A posterior to this power is as good as its mode.
-_COLD = 1e3
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,7 @@ class LastLayer(TaskSolver):
             prior = program.read(phi, batch, outer=outer)
             if program.structure.is_conjugate:
                 return exact.log_evidence(prior, batch, power).to(power)
-            return _fit_layer(prior, batch, power, self.rounds).bound.to(power)
+            return _Head.of(prior, batch, power).fit(self.rounds).bound.to(power)
 
         if not program.structure.has_outer:
             return Estimate(given(None), torch.full_like(power, math.inf))
@@ -115,7 +113,7 @@ class LastLayer(TaskSolver):
             s = like.new_ones(count, len(power), *groups)
             standard = draw_standardised(prior, observed, s, noise=mirrored_noise)
             return standard, exact.log_evidence(prior, context, power)
-        layer = _fit_layer(prior, context, power, max(self.rounds, ROUNDS_TO_PREDICT))
+        layer = _Head.of(prior, context, power).fit(max(self.rounds, ROUNDS_TO_PREDICT))
         u = layer.draw(mirrored_noise((math.prod(groups), count, layer.basis.shape[-2]), like))
         return with_linear_entries(prior, u.movedim(-2, 0)), layer.bound
 
@@ -124,7 +122,12 @@ class LastLayer(TaskSolver):
 class _FindsItsMode(Protocol):
     """The hypotheses of a model that is no `BNN`, but has a head."""
 
+    @property
+    def is_head(self) -> bool: ...
+
     def head_mode(self, phi: Sites, batch: Batch, power: Tensor) -> Tensor: ...
+
+    def head_design(self, phi: Sites, batch: Batch) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -146,10 +149,7 @@ class HeadMode(TaskSolver):
         check_positive("power", self.power)
 
     def check(self, model: TaskModel) -> None:
-        if isinstance(model.hypotheses, _FindsItsMode):
-            return
-        structure = _has_head(model) and model.gaussian.structure
-        if not structure or structure.has_outer or structure.is_conjugate:
+        if not (isinstance(model.hypotheses, _FindsItsMode) or only_head_adapts(model)):
             raise ModelError(
                 "HeadMode needs a BNN for classes or counts in which only the head adapts. Use "
                 'method="map".'
@@ -160,14 +160,37 @@ class HeadMode(TaskSolver):
             if isinstance(model.hypotheses, _FindsItsMode):
                 return model.hypotheses.head_mode(phi, context, self.power * power)
             prior = model.gaussian.read(phi, context)
-            layer = _fit_layer(prior, context, self.power * power, ROUNDS_TO_PREDICT, _COLD)
-            zeros = layer.mean.new_zeros(layer.basis.shape[-3], 1, layer.basis.shape[-2])
-            u = layer.draw(zeros).movedim(-2, 0) / math.sqrt(_COLD)
+            u = _Head.of(prior, context, self.power * power).mode()[None]
             return _hypotheses(model, phi, with_linear_entries(prior, u).transpose(0, 1), context)
 
         with torch.no_grad():
             z = over_rows(one_prior, phis, vectorize=False)
         return Sampled(model, phis, context, z.new_zeros(z.shape[:-1]), z)
+
+    def after_subsets(
+        self, model: TaskModel, phi: Sites, batch: Batch, power: Tensor, rows: Tensor, own: Tensor
+    ) -> Tensor:
+        """power·ln p(S | u) − ‖u‖²/(2·self.power) at the mode u of each of R subsets, (B, R).
+
+        The subsets' `rows`, (B, R, m′), have the powers `own`. The lower layers run once for all.
+        """
+        if isinstance(model.hypotheses, _FindsItsMode):
+            head = _Head.of_softmax(model.hypotheses.head_design(phi, batch), batch)
+        else:
+            head = _Head.of(model.gaussian.read(phi, batch), batch, torch.ones_like(power))
+        u = head.take(rows, self.power * own).mode()
+        whole = head.take(
+            torch.arange(batch.mask.shape[1]).to(rows)[None, None], power[:, None, None]
+        )
+        return (whole.log_likelihood(u) - u.square().sum((-2, -1)) / (2 * self.power)).to(power)
+
+
+def only_head_adapts(model: TaskModel) -> bool:
+    """Whether all of a task's unknowns are a last layer, which has no closed form."""
+    if isinstance(model.hypotheses, _FindsItsMode):
+        return model.hypotheses.is_head
+    structure = _has_head(model) and model.gaussian.structure
+    return bool(structure and not structure.has_outer and not structure.is_conjugate)
 
 
 def _has_head(model: TaskModel) -> bool:
@@ -180,28 +203,91 @@ def _hypotheses(model: TaskModel, phi: Sites, standard: Tensor, batch: Batch) ->
     return centre[:, None] + spread[:, None] * standard.to(centre)
 
 
-def _fit_layer(
-    prior: TaskPrior, batch: Batch, power: Tensor, rounds: int, cold: float = 1.0
-) -> VariationalLayer:
-    """With `cold`, the whole posterior is taken to that power."""
-    likelihood, functions = prior.likelihood, prior.functions
-    is_single, design = not functions.layout.latent_shape, functions.factored().features
+class _Head(NamedTuple):
+    """A linear layer, f = offset + design·ε with ε ~ N(0, I), and the targets that observe it."""
 
-    def expectation(
-        centre: Tensor, spread: Tensor, y: Tensor, powers: Tensor, *given: Any
+    likelihood: Likelihood
+    design: Tensor  # (..., C, m, F)
+    offset: Tensor  # (..., m, C)
+    y: Tensor
+    powers: Tensor  # like y
+    values: Sites  # the likelihood's, each like f
+    is_single: bool = False  # whether the likelihood takes f without its last axis
+
+    @classmethod
+    def of(cls, prior: TaskPrior, batch: Batch, power: Tensor) -> "_Head":
+        likelihood, functions = prior.likelihood, prior.functions
+        is_single, design = not functions.layout.latent_shape, functions.factored().features
+        offset, powers = functions.mean, batch.powers(power).double()
+        y = batch.y.double().where(powers > 0, likelihood.filler)
+        values = {name: value.expand_as(offset) for name, value in prior.values.items()}
+        if is_single:
+            design, offset = design[:, None], offset[..., None]
+        return cls(likelihood, design.double(), offset.double(), y, powers, values, is_single)
+
+    @classmethod
+    def of_softmax(cls, design: Tensor, batch: Batch) -> "_Head":
+        design, powers = design.double(), batch.powers(torch.ones_like(batch.sizes)).double()
+        return cls(Categorical(), design, torch.zeros_like(design[..., 0].mT), batch.y, powers, {})
+
+    def take(self, rows: Tensor, power: Tensor) -> "_Head":
+        """R heads for each of B tasks, which see its `rows`, (B, R, m), each to a `power`."""
+        tasks = torch.arange(len(self.y), device=rows.device)[:, None, None]
+        powers = self.powers[tasks, rows]
+        return self._replace(
+            design=self.design[tasks, :, rows].transpose(-3, -2),
+            offset=self.offset[tasks, rows],
+            y=self.y[tasks, rows],
+            powers=powers * (power if powers.dim() == 3 else power[..., None]),
+            values={name: value[tasks, rows] for name, value in self.values.items()},
+        )
+
+    def fit(self, rounds: int) -> VariationalLayer:
+        return fit_layer(self.design, self.offset, rounds, self._expectation, *self._known)
+
+    def mode(self) -> Tensor:
+        return find_mode(self.design, self.offset, self._derivatives, *self._known)
+
+    def log_likelihood(self, u: Tensor) -> Tensor:
+        """The tempered one at ε = u."""
+        f = self.offset + torch.einsum("...cmf,...cf->...mc", self.design, u)
+        return self._terms(f, *self._known).flatten(u.dim() - 2).sum(-1)
+
+    @property
+    def _known(self) -> tuple[Tensor, ...]:
+        return self.y, self.powers, *self.values.values()
+
+    def _terms(self, f: Tensor, y: Tensor, powers: Tensor, *given: Tensor) -> Tensor:
+        values = dict(zip(self.values, given, strict=True))
+        terms = self.likelihood.log_prob(values, f[..., 0] if self.is_single else f, y)
+        return (powers * terms).where(powers > 0, 0)
+
+    def _derivatives(
+        self, f: Tensor, y: Tensor, powers: Tensor, *given: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        if isinstance(self.likelihood, Categorical):
+            logs, powers = f.log_softmax(-1), powers[..., None]
+            wanted, chances = powers * (y[..., None] == torch.arange(f.shape[-1]).to(y)), logs.exp()
+            found = powers * chances
+            curvature = torch.diag_embed(found) - found[..., None] * chances[..., None, :]
+            return (wanted * logs).sum((-2, -1)), wanted - found, curvature
+
+        def total(f: Tensor) -> tuple[Tensor, Tensor]:
+            value = self._terms(f, y, powers, *given).flatten(f.dim() - 2).sum(-1)
+            return value.sum(), value
+
+        slope, pull_back, value = torch.func.vjp(
+            torch.func.grad(total, has_aux=True), f, has_aux=True
+        )
+        (curvature,) = pull_back(-torch.ones_like(f))  # each output has a target to itself
+        return value, slope, torch.diag_embed(curvature.clamp(min=0))
+
+    def _expectation(
+        self, centre: Tensor, spread: Tensor, y: Tensor, powers: Tensor, *given: Tensor
     ) -> Tensor:
-        if isinstance(likelihood, Categorical):
+        if isinstance(self.likelihood, Categorical):
             terms = expected_log_softmax(centre, spread).gather(-1, y.long()[..., None])[..., 0]
             return (powers * terms).sum(-1)
         nodes, shares = normal_grid(centre, spread.diagonal(dim1=-2, dim2=-1))
-        values = dict(zip(prior.values, given, strict=True))
-        terms = likelihood.log_prob(values, nodes[..., 0] if is_single else nodes, y)
-        terms = (powers * terms).where(powers > 0, 0)
-        return (shares * (terms[..., None] if is_single else terms)).sum((0, -2, -1))
-
-    offset, powers = functions.mean, batch.powers(cold * power).double()
-    y = batch.y.double().where(powers > 0, likelihood.filler)
-    given = [value.expand_as(offset) for value in prior.values.values()]
-    if is_single:
-        design, offset = design[:, None], offset[..., None]
-    return fit_layer(design / math.sqrt(cold), offset, rounds, expectation, y, powers, *given)
+        terms = self._terms(nodes, y, powers, *given)
+        return (shares * (terms[..., None] if self.is_single else terms)).sum((0, -2, -1))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...inference.target import frame_of
+from ...runtime.batching import over_rows
 from ...runtime.tracing import Run, RunAt, Sites, total
 from ...tasks import Batch, Tasks
 from ..program import Program
@@ -121,12 +122,15 @@ def _tolerates_copies(program: GaussianProgram, phi: Sites, padded: Batch) -> bo
 def _holds_on(program: GaussianProgram, phi: Sites, batch: Batch) -> bool:
     model, prior = program.model, program.read(phi, batch)
     coordinates, found = prior.coordinates, []
+    # A network may not allow `vmap`.
+    looped = partial(over_rows, vectorize=False)
+    over_tasks = looped if program.structure.has_head else model.hypotheses.over_tasks
     for distance in _DISTANCES:
         standard = torch.randn(coordinates.size).to(batch.y)
         standard[coordinates.columns] *= distance
         if isinstance(program, Declared) and program.structure.has_outer:
             prior = program.read(phi, batch, outer=standard * coordinates.outer.to(standard))
-        traced, z = model.hypotheses.over_tasks(partial(_traced, model, phi, standard), batch)
+        traced, z = over_tasks(partial(_traced, model, phi, standard), batch)
         found.append((_log_likelihood(prior, standard, batch), traced))
         if program.structure.has_head:  # `LastLayer` takes the sites to be independent
             centre, spread = model.hypotheses.typical(phi, batch)
