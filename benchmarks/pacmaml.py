@@ -26,7 +26,7 @@ OBJECTIVES = {
     "power 64": PACMAML(HeadMode(64)),
 }
 # So many steps take both methods about the same time.
-STEPS = {"MAML": {10: 700, 40: 850, 80: 900}, "PACMAML": {10: 700, 40: 700, 80: 700}}
+STEPS = {"MAML": {10: 700, 40: 850, 80: 900}, "PACMAML": {10: 850, 40: 800, 80: 800}}
 DIGITS = {"accuracy": 1, "calibration_error": 3, "log_probability": 3, "seconds": 0}
 
 

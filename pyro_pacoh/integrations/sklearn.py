@@ -95,6 +95,9 @@ class _Estimator(BaseEstimator):
             if not np.asarray(sample_weight).any():
                 raise InputError("Every sample_weight is zero, so there is nothing to learn from.")
             frame, roles["weights"] = frame.assign(**{_WEIGHT: np.asarray(sample_weight)}), _WEIGHT
+            if isinstance(classes := targets.get(_TARGET), pd.Categorical):
+                classes = pd.Series(classes).where(np.asarray(sample_weight) != 0)
+                targets[_TARGET] = classes.array.remove_unused_categories()
         self.training_ = frame.assign(**targets)
         tasks = Tasks.from_frame(
             self.training_, y=list(targets), keep_missing=self.keep_missing, **roles
@@ -145,8 +148,8 @@ class _Estimator(BaseEstimator):
         if groups is None and self.task is None:
             raise InputError(
                 "Nothing says which group a row belongs to. Name the column of labels with task=, "
-                "or pass groups to fit, predict and score. Cross-validation does that only after "
-                "sklearn.set_config(enable_metadata_routing=True)."
+                "or pass groups to fit, predict and score. A scorer named in scoring= never passes "
+                "them, so cross-validation is simplest with task=."
             )
         frame = None if issparse(X) else as_frame(X, "X")
         if frame is None:
@@ -225,7 +228,9 @@ class PacohClassifier(ClassifierMixin, _Estimator):
         """The probability of each of `classes_`."""
         table = self.predict_frame(X, known=known, groups=groups)
         fitted = keys(np.array(self.posterior_.schema.classes, dtype=object))
-        return table.iloc[:, 1:].to_numpy(float)[:, fitted.get_indexer(keys(self.classes_))]
+        # A class whose rows all had weight 0 was not fitted, and gets the column of zeros.
+        chances = np.pad(table.iloc[:, 1:].to_numpy(float), ((0, 0), (0, 1)))
+        return chances[:, fitted.get_indexer(keys(self.classes_))]
 
     def predict(self, X: Any, *, known: Any = None, groups: Any = None) -> np.ndarray:
         """The most probable classes."""

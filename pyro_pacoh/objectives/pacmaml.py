@@ -29,7 +29,7 @@ from .subsets import Subsets
 _SAMPLER = Optimised(SGLD(), steps=20, learning_rate=0.05)
 # Few-shot classes need a mode: the noise of samples shrinks the prior before a feature is learned.
 # A few points are separable, so the mode's margins grow only with the logarithm of the power.
-_MODE, _HEAD_MODE = Descent(proximal=True), HeadMode(4096.0)
+_MODE, _HEAD_MODE = Descent(proximal=True), HeadMode(16384.0)
 # Small subsets add noise, which takes more tasks and steps to average out. In closed form these are
 # cheap. Beyond a small size the noise falls, and the cost rises.
 _MIN_BATCH, _SMALL_SUBSET = 10, 8

@@ -24,6 +24,8 @@ def as_list(names: Names) -> list[Any]:
 
 def fold(name: Any) -> str:
     """A name without its letter case and stray spaces."""
+    if isinstance(name, str) and name.isascii() and name.isalnum():  # quick, for wide tables
+        return name.lower()
     text = unicodedata.normalize("NFKC", str(name)).replace("\ufeff", "").replace("\u200b", "")
     return " ".join(text.split()).casefold()
 

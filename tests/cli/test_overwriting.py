@@ -18,11 +18,11 @@ FILES = {
     "a.pacoh": ("prior", lambda path: archive.write(path, {}, {})),
     "prior.csv": ("prior", lambda path: archive.write(path, {}, {})),
     **dict.fromkeys(
-        ("a.csv", "a.txt", "a.xlsx", "a.parquet"), ("table", lambda path: write_table(FRAME, path))
+        ("a.csv", "a.tsv", "a.xlsx", "a.parquet"), ("table", lambda path: write_table(FRAME, path))
     ),
     **dict.fromkeys(("a.png", "a.svg", "a.pdf"), ("picture", lambda path: Figure().savefig(path))),
     "a.html": ("report", lambda path: path.write_text("<!doctype html>\n<p>a, b")),
-    "a.py": (None, lambda path: path.write_text("import os, sys\n\nprint(1, 2)\n")),
+    "a.py": (None, lambda path: path.write_text("import os, sys\nprint(1, 2)\n")),
 }
 COMMANDS = {
     "fit t.csv --task id --y y": "prior",

@@ -137,3 +137,11 @@ def test_a_random_state_gives_the_seed():
         return estimator.fit(X, Y).predict(X).tolist()
 
     assert predicted(0) == predicted(0) != predicted(1)
+
+
+def test_a_class_without_weight_has_no_say():
+    y, weights = np.where(DAY > 2, "late", "soon"), np.r_[0.0, np.ones(39)]
+    classifier = PacohClassifier(pacoh.Linear(), task="id", fit_options=QUICK)
+    wanted = classifier.fit(X, y, sample_weight=weights).predict_proba(X)
+    found = classifier.fit(X, ["junk", *y[1:]], sample_weight=weights).predict_proba(X)
+    np.testing.assert_allclose(found, np.c_[np.zeros(40), wanted])

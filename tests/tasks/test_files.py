@@ -16,7 +16,9 @@ import pytest
 from pyro_pacoh import InputError, PacohWarning, Tasks
 from pyro_pacoh.tasks.files import read_table, write_table
 
-pytestmark = pytest.mark.filterwarnings("error::pyro_pacoh.PacohWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::pyro_pacoh.PacohWarning", "ignore:.*read as Windows-1252"
+)
 
 CLEAN = "id,x,y\n007,1.5,1200\nNA,2,-3.25\nMüller,0.125,4\n007,3,5\n"
 EXPECTED = [("007", 1.5, 1200), ("007", 3, 5), ("NA", 2, -3.25), ("Müller", 0.125, 4)]
@@ -212,6 +214,15 @@ def test_windows_1252_is_read_however_untidy(read, label, rows):
 
 
 REFUSED = [
+    ("id,x,y\n1,1,2\n.,2,3\n", "line 3"),
+    ("id,x,y\n1E+17,1,2\n", "lost its last digits"),
+    ("id,x,y\n900719925474099328.0,1,2\n", "lost its last digits"),
+    (with_inputs("1-Jan", "1-Feb"), "a day or a year"),
+    (with_inputs("2008-09", "2009-10"), "a season or a month"),
+    *(
+        (with_inputs(cell), "dates=")
+        for cell in ("01/23", "23-01", "FY23Q1", "Mrz 23", "2023年1月")
+    ),
     (with_inputs("1,234", "5"), r"'1,234'.*line 2.*1234 or 1.234.*decimal="),
     (with_inputs("1.234", sep=";"), "decimal="),
     (with_inputs("950", "1.200"), "decimal="),
@@ -280,6 +291,9 @@ def test_what_is_ambiguous_or_damaged_is_refused(read, content, message):
         ("id,x,y\n3,1,2\n3.0,1,2\n", {}, "'3' and '3.0'", 2),
         ("id,x,y,z\na,1,2,3\na,2,3\n", {}, "Line 3 has only 3 cells", 2),
         (with_inputs("EU", "NA"), {}, "read as a category", 2),
+        (CLEAN.encode() + "Müller,1,2\n".encode("cp1252"), {}, "encoding=", 5),
+        ("id,x,y\nМосква,1,2\n".encode("cp1251"), {}, "encoding=", 1),
+        ("id,x,y\n1,1,2\nNA,2,3\n", {}, "read as one task", 2),
         (with_inputs("20240201"), {}, "looks like a date", 1),
         (with_inputs("202312", "202401"), {}, "looks like a date", 2),
         ("id,x,y\n1,7,1,\n2,7,2,\n3,7,3,\n", {}, "R's row names", 3),

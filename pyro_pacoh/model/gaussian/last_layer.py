@@ -276,7 +276,7 @@ class _Head(NamedTuple):
             value = self._terms(f, y, powers, *given).flatten(f.dim() - 2).sum(-1)
             return value.sum(), value
 
-        slope, pull_back, value = torch.func.vjp(
+        slope, pull_back, value = torch.func.vjp(  # type: ignore[misc]
             torch.func.grad(total, has_aux=True), f, has_aux=True
         )
         (curvature,) = pull_back(-torch.ones_like(f))  # each output has a target to itself

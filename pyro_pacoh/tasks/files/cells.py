@@ -33,6 +33,7 @@ _AS_CATEGORY = "If the column holds categories, name it in categorical=."
 _NO_WIDTH = "\u200b\u200e\u200f"
 _LIMIT = re.compile(r"([<>≤≥])=? *(.+)")
 _UNDETECTED = re.compile(r"[<>≤≥].*|n\.?d\.?|bdl|blq|bql|l?lo[dq]", re.IGNORECASE)
+_ROUNDED = re.compile(r"\0(\d(?:[.,]\d+)?[eE]\+[1-9]\d|\d{16,}[.,]0+)\0")
 LOST_DIGITS = (
     "a long number that has lost its last digits, so different labels may have become one. Export "
     "the column again as text."
@@ -107,9 +108,19 @@ class Cells:
         dtype = pd.CategoricalDtype(pd.Index(labels, dtype=object))
         return pd.Series(pd.Categorical.from_codes(codes[self._codes], dtype=dtype), self._index)
 
+    def as_task_labels(self) -> pd.Series:
+        """`as_labels`, where the gaps of Stata and R would make one task of strangers' rows."""
+        others = (_text(cell) for cell in self.distinct if cell != "NA")
+        if "NA" in self.distinct and all(re.fullmatch(r"[1-9]\d*", text) for text in others):
+            warn(
+                f"Column {self.name!r} has 'NA' among numbers, and its rows are read as one task. "
+                "If their label is missing, delete them."
+            )
+        return self.as_labels(["."])
+
     def _check_digits(self, joined: str) -> None:
         """A float keeps about 16 digits, a workbook 15, and a spreadsheet's CSV as few as 6."""
-        if "+" in joined and (cut := re.search(r"(?:^|\0)(\d[.,]\d+[eE]\+[1-9]\d)\0", joined)):
+        if ("+" in joined or "0\0" in joined) and (cut := _ROUNDED.search("\0" + joined)):
             self._refuse(cut[1], LOST_DIGITS)
         long = [cell for cell in self.distinct if type(cell) is not str and abs(cell) >= 1e15]
         if long and (all(c % 10 == 0 for c in long) or any(type(c) is float for c in long)):
@@ -159,6 +170,8 @@ class Cells:
                     "date. If it is one, pass dates='ymd', or for a week dates='%G%V'."
                 )
             return "number"
+        if texts and calendar.are_iso(texts):
+            return "date"
         if all(text.lower() in _BOOLEANS for text in texts):
             return "boolean"
         if dates and "%" in dates and calendar.readings(texts, dates)[dates].notna().any():
@@ -227,6 +240,11 @@ class Cells:
                 cell,
                 "whose number may be a day or a year. Write the years in full or, if these are "
                 "months, give their pattern, such as dates='%b-%y'.",
+            )
+        if not dates and calendar.are_seasons(texts):
+            self._refuse(
+                texts[0],
+                f"which may be a season or a month. For months, pass dates='ymd'. {_AS_CATEGORY}",
             )
         readings = calendar.readings(texts, dates)
         valid = {order: stamps for order, stamps in readings.items() if stamps.notna().all()}
@@ -298,6 +316,7 @@ def disguised_kind(texts: Sequence[str]) -> tuple[str, str]:
         dated = all(
             re.search(r"\b\d\d?\b.+\b(19|20)\d\d\b|(19|20)\d\d\D+\d\d?\b", t) for t in texts
         )
+        dated = dated or calendar.are_foreign_periods(texts)
         if measured or dated or (len(texts) > 12 and all(text[0].isdigit() for text in texts)):
             return "unknown", texts[0]
     return "category", ""

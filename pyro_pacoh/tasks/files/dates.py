@@ -54,7 +54,20 @@ _IN_DIGITS = re.compile(
 )
 # A spreadsheet's days since 1899, from 1982 to 2064. R's and Stata's counts lie below these.
 _SERIAL = re.compile(r"[345]\d{4}(?:[.,]\d+)?")
-_DATE_NAME = re.compile(r"(?<![a-z])(?:date|datum|fecha)$|^(?:date|day|week|month|quarter)$")
+_DATE_NAME = re.compile(
+    r"(?<![a-z])(?:date|datum|fecha|datetime|timestamp)(?![a-z])|^(?:day|week|month|quarter)$"
+)
+# Periods that are not read, but must not pass for categories. A column takes one of these forms.
+_FOREIGN_MONTH = "m(?:rz|är|ai|ars)|okt|d[eé][czs]|janv|févr|a[bv]r|jui[nl]|août|ene|ago|dic|sept"
+_FOREIGN_PERIODS = [
+    re.compile(form, re.IGNORECASE)
+    for form in (
+        r"(?:0[1-9]|1[0-2])[-/]\d\d",
+        r"\d\d[-/](?:0[1-9]|1[0-2])",
+        r"(?:FY ?)?\d\d(?:\d\d)?[- ]?Q[1-4]|Qtr ?[1-4].*\d\d|\d{4}[年년].*",
+        rf"(?:{_FOREIGN_MONTH}|{_MONTH})\.?[- ]?\d\d(?:\d\d)?",
+    )
+]
 
 
 def is_date(text: str) -> bool:
@@ -62,6 +75,20 @@ def is_date(text: str) -> bool:
     if re.fullmatch(r"\d+\.?\d*", text):
         return False
     return any(form.fullmatch(text) for form in (_NUMERIC, _RANGE, _WORDED, *_PERIODS))
+
+
+def are_iso(texts: Sequence[str]) -> bool:
+    return all(map(ISO.fullmatch, texts))
+
+
+def are_foreign_periods(texts: Sequence[str]) -> bool:
+    return any(all(map(form.fullmatch, texts)) for form in _FOREIGN_PERIODS)
+
+
+def are_seasons(texts: Sequence[str]) -> bool:
+    """Whether each is a year and the next, as 2008-09 and 2009-10 are."""
+    pairs = (re.fullmatch(r"\d\d(\d\d)[-/](\d\d)", text) for text in texts)
+    return len(texts) > 1 and all(pair and int(pair[1]) + 1 == int(pair[2]) for pair in pairs)
 
 
 def is_serial(text: str) -> bool:
@@ -96,7 +123,7 @@ def _words(name: str) -> str:
 
 def day_or_year(texts: Sequence[str]) -> str | None:
     """A cell such as Jan-23, if its column lies closer together as days than as months."""
-    parts = [_period_parts(text) for text in texts]
+    parts = list(map(_period_parts, texts)) if _period_parts(texts[0]) else [None]
     if not all(part and "name" in part and 1 <= int(part["year"]) <= 31 for part in parts):
         return None
     pairs = [(_MONTH_NAMES.index(p["name"][:3].lower()), int(p["year"])) for p in parts if p]
@@ -104,7 +131,8 @@ def day_or_year(texts: Sequence[str]) -> str | None:
     days = sorted(31 * month + number for month, number in pairs)
     # Days may run across the new year, so their span is the year less its widest gap.
     span = 372 - max(b - a for a, b in zip(days, [*days[1:], days[0] + 372], strict=True))
-    return texts[0] if span < max(months) - min(months) else None
+    has_one_digit = any(len(p["year"]) == 1 for p in parts if p)
+    return texts[0] if has_one_digit or span < max(months) - min(months) else None
 
 
 def has_zone(text: str) -> bool:
@@ -115,7 +143,7 @@ def readings(cells: Sequence[str], dates: str | None) -> dict[str, pd.Series]:
     """The cells as UTC timestamps under each order that they leave open; NaT where that fails."""
     if dates and "%" in dates:
         return {dates: _timestamps(cells, dates)}
-    if all(map(ISO.fullmatch, cells)) and (iso := _timestamps(cells, "ISO8601")).notna().all():
+    if are_iso(cells) and (iso := _timestamps(cells, "ISO8601")).notna().all():
         return {"ymd": iso}
 
     def under(order: str) -> pd.Series:

@@ -153,7 +153,13 @@ def _decode(data: bytes, encoding: str | None) -> str:
         found = from_bytes(data, cp_isolation=_ENCODINGS, threshold=3)
         if not found:
             raise ValueError("it is neither UTF-8, UTF-16, UTF-32 nor Windows-1252")
-        return str(min(found, key=lambda match: min(_ENCODINGS.index(match.encoding), 2)))
+        match = min(found, key=lambda match: min(_ENCODINGS.index(match.encoding), 2))
+    if match.encoding == "cp1252":  # any other code page would pass for it
+        warn(
+            "The file is not UTF-8 throughout, and is read as Windows-1252. Check its letters, "
+            "and save it as UTF-8 or pass encoding=."
+        )
+    return str(match)
 
 
 def _clean(text: str) -> str:

@@ -247,7 +247,7 @@ def _typed(
     columns: dict[str, Cells], request: _Request, sep: str, shown: set[str]
 ) -> tuple[dict[str, Any], str]:
     """The columns' values, and their decimal mark. `shown` has the marks of other columns."""
-    labels = columns.pop(request.task).as_labels()
+    labels = columns.pop(request.task).as_task_labels()
     last = labels.iloc[-1]
     if fold(last) in _SUMMARIES and (labels == last).sum() == 1:
         raise InputError(

@@ -69,7 +69,4 @@ def kind_of(path: Path) -> str | None:
     for kind, signature in _SIGNATURES.items():
         if re.match(signature, start, re.DOTALL):
             return kind
-    rows = re.sub(rb'"[^"]*"', b"", start).splitlines()[:3]
-    counts = [{row.count(sep) for row in rows} for sep in b",;\t|"]
-    has_columns = b"\0" not in start and any(len(n) == 1 and min(n) for n in counts)
-    return "table" if has_columns or path.suffix.lower() in (".csv", ".tsv") else None
+    return "table" if path.suffix.lower() in (".csv", ".tsv") else None  # text has no signature
