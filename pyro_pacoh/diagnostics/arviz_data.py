@@ -36,12 +36,12 @@ from ..settings import check_count
 from ..tasks import Tasks
 from .density import density, draw_hyper_prior, draws_by_chain, log_jacobians, task_weights
 from .known_tasks import training_tasks
-from .latents import affordable_draws, new_task_targets, task_draws
+from .latents import FEW_DRAWS, affordable_draws, new_task_targets, task_draws
 from .loo import FEWEST_DRAWS, has_evidence
 from .spread import spread_caveat
 
 _GRID_POINTS, _GRID_POINTS_A_SLICE, _MOST_SLICES = 11, 5, 4
-_DRAWS_AT_ONCE = 50
+_DRAWS_AT_ONCE, _DRAWS_OF_A_LARGE_MIXTURE = 50, 100
 _MOST_NUMBERS = 2**28
 
 
@@ -52,13 +52,16 @@ def to_arviz(posterior: Posterior, draws: int, seed: int | None, latents: bool |
     if posterior.stacking is None:
         return with_attributes(*_groups(posterior.leading_fit, draws, seed, latents))
     members, terms = {}, {}
+    used = [posterior.fits[name] for name in posterior.used]
+    is_small = tasks is None or all(draws <= affordable_draws(fit, tasks) for fit in used)
     for i, (name, fit) in enumerate(posterior.fits.items()):
         count, own = -(-draws // len(fit.chains)), child_seed(seed, i)
         is_used = name in posterior.used
         members[name], _ = _groups(fit, count, own, latents, is_member=True, is_used=is_used)
         if tasks is not None and is_used:
             with isolated(own):
-                phis = fit.constrain(draws_by_chain(fit, count, own)[0].flatten(0, 1))
+                z = draws_by_chain(fit, count, own)[0].flatten(0, 1)
+                phis = fit.constrain(z if latents or is_small else z[:_DRAWS_OF_A_LARGE_MIXTURE])
             log_evidence = fit.evidence(tasks, phis, seed=own).log_evidence
             terms[name] = log_evidence + posterior.log_jacobians(tasks, name)
     groups = mixed_groups(members, posterior.used, seed)
@@ -118,7 +121,7 @@ def _groups(
             groups["log_likelihood"] = draws_dataset(variables, {"task": task_labels(tasks.labels)})
             statistics["lp"] = (DRAW, log_density.reshape(z.shape[:2]))
         affordable = sys.maxsize if latents else affordable_draws(posterior, tasks)
-        kept = z[:, : -(-affordable // len(z))]
+        kept, kept_before = _first(z, affordable), _first(before, affordable)
         is_whole = kept.shape == z.shape
         if not is_whole:
             attributes["latents"] = (
@@ -128,7 +131,7 @@ def _groups(
         if can_predict(posterior):
             groups["predictions"] = _new_tasks(posterior, kept, tasks, child_seed(seed, 2))
             try:
-                drawn = _new_tasks(posterior, before[:, :affordable], tasks, child_seed(seed, 3))
+                drawn = _new_tasks(posterior, kept_before, tasks, child_seed(seed, 3))
                 groups["prior_predictive"] = drawn
             except RuntimeError as error:  # a vague hyper-prior may leave the range of floats
                 attributes["prior_predictive"] = f"The hyper-prior's draws fail: {error}"
@@ -191,6 +194,11 @@ def _on_grid(posterior: Fit, z: Tensor) -> xr.Dataset:
     if model.family.is_opaque and noise.shape == mean.shape and noise.any():
         variables["noise_sd"] = dims, scale * noise.cpu().numpy()
     return draws_dataset(variables, coords)
+
+
+def _first(z: Tensor, affordable: int) -> Tensor:
+    """All of the draws, (chains, S, D), or if those are too many, a few of each chain."""
+    return z if z.shape[:2].numel() <= affordable else z[:, : -(-FEW_DRAWS // len(z))]
 
 
 def _log_prior(posterior: Fit, z: Tensor) -> xr.Dataset:

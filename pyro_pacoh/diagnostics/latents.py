@@ -20,7 +20,7 @@ from .density import blocks
 
 # Draws times points that take some seconds: with a closed form, an estimator, a fit for each task.
 _MOST_EXACT, _MOST_ESTIMATED, _MOST_OPTIMISED = 2_000_000, 500_000, 2_000
-_FEWEST_DRAWS = 20
+FEW_DRAWS = 20  # enough for a predictive check
 
 
 class TaskDraws(NamedTuple):
@@ -42,7 +42,7 @@ def affordable_draws(posterior: Fit, tasks: Tasks) -> int:
     """For how many φ the tasks' posteriors are found without being asked for."""
     solver = posterior.adaptation(None)
     most = _MOST_OPTIMISED if solver.runs_a_method else _MOST_ESTIMATED
-    return max(_FEWEST_DRAWS, (_MOST_EXACT if solver.is_exact else most) // len(tasks.x))
+    return max(FEW_DRAWS, (_MOST_EXACT if solver.is_exact else most) // len(tasks.x))
 
 
 def task_draws(posterior: Fit, tasks: Tasks, z: Tensor, seed: int, latents: bool) -> TaskDraws:

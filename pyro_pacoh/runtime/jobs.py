@@ -125,10 +125,11 @@ def _on_executor(function: Callable[..., Any], jobs: Jobs, executor: Any) -> Res
             f"The model or the data cannot be sent to the executor ({error}). Keep open files, "
             "locks and the like out of your functions and classes, or leave out executor=."
         ) from error
-    if hasattr(executor, "get_executor"):  # a Dask Client, whose own futures are of another kind
-        executor = executor.get_executor(pure=False)
     # As a task of its own, each part reaches a Dask cluster once, however many jobs share it.
-    client = getattr(executor, "_client", None) if _is_dasks(executor) else None
+    if hasattr(executor, "get_executor"):  # a Dask Client, whose own futures are of another kind
+        client, executor = executor, executor.get_executor(pure=False)
+    else:  # Dask's executor has no public way back to its client
+        client = getattr(executor, "_client", None) if _is_dasks(executor) else None
     send = cache(partial(client.submit, bytes, pure=False)) if client else bytes
     futures = [executor.submit(run_pickled, *(send(part.data) for part in job)) for job in pickled]
     for position, reply in _completed(futures):
