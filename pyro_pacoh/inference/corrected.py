@@ -16,7 +16,7 @@ MOST_MISFIT = 0.45
 
 _STEPS_TO_THE_MODE, _MOST_ROUNDS = 150, 10
 _POINTS_A_ROUND, _MOST_PAIRS = 2**16, 128
-_SETTLED = 0.15  # a round's largest move of a mean, in standard deviations; half that of a spread
+_SETTLED = 0.15  # a round's largest move of any mean, in standard deviations; half that of a spread
 _PRECISION_FACTORS = (0.5, 8.0)  # the least and the most in one round
 _HOPELESS = 100.0  # a misfit
 _ENTROPY = math.log(2 * math.pi * math.e) / 2
@@ -80,7 +80,8 @@ def _round(
     shift = rate * (mean @ axes / values).clamp(-1, 1) @ axes.mT @ root
     after = (axes * values ** (-rate / 2)) @ axes.mT @ root
     change = (after.norm(dim=-2, keepdim=True) / spread).log()
-    move = (torch.maximum((shift / spread).abs(), 2 * change.abs()) / rate).max().item()
+    # The length of the whitened step bounds the move of any sum of coordinates.
+    move = max((mean @ axes / values).norm(dim=-1).max(), (2 * change.abs() / rate).max()).item()
     added = residuals * (misfit <= MOST_MISFIT) / math.sqrt(len(noise))
     widened = torch.linalg.qr(torch.cat([after, added], -2), mode="r").R
 

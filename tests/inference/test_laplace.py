@@ -88,3 +88,16 @@ def test_a_tasks_moments_give_the_density_of_its_rows(options, roles):
     short, whole = Target.of(meta), Target.of(lambda: meta(np.arange(6)))
     u = torch.from_numpy(random.normal(0, 0.5, (3, short.size)))
     torch.testing.assert_close(short.score(u), whole.score(u))
+
+
+def test_the_corrected_gaussian_has_the_moments_of_forty_skewed_unknowns_and_of_their_sum():
+    """Each rate is Gamma(7, 2) a posteriori. Its logarithm's mode is 0.19 sd from the mean."""
+
+    def model():
+        rates = pyro.sample("rates", dist.Gamma(torch.full((40,), 2.0).double(), 1.0).to_event(1))
+        pyro.sample("y", dist.Poisson(rates).to_event(1), obs=torch.full((40,), 5.0))
+
+    found = pacoh.infer(model, "corrected_laplace", **QUIET).sample(20_000, seed=0)["rates"].log()
+    mean, variance = stats.loggamma(7, -np.log(2)).stats()
+    assert abs(found.sum(1).mean() - 40 * mean) < 0.2 * np.sqrt(40 * variance)
+    np.testing.assert_allclose(found.std(0), np.sqrt(variance), rtol=0.15)
