@@ -14,6 +14,11 @@ ROOT = Path(__file__).parents[1]
 SHOWN = ["*.md", "docs/**/*.md", "docs/**/*.png", "tutorials/**/*", "models/**/*"]
 LESSONS = "tutorials/[0-9]*.py"
 FORMULA = re.compile(r'<(span|div) class="arithmatex">\\[(\[](.*?)\\[)\]]</\1>', re.DOTALL)
+# latex2mathml leaves no room around a tilde, nor after a function's name.
+SPACING = {
+    r"<mi>(~|&#x0007E;)</mi>": "<mo>∼</mo>",
+    r"<mi>(ln|exp|cos|sin)</mi>": r'<mo lspace="0.17em" rspace="0.17em">\1</mo>',
+}
 ENTRY = re.compile(r"([\w.]+)(\(.*\))?(?: < (.+))?")
 API_INTRODUCTION = """# API reference
 
@@ -55,7 +60,11 @@ def on_page_content(page_html, **_):
     """Formulas become MathML, which browsers typeset with no script and no network."""
 
     def mathml(match):
-        return convert(html.unescape(match[2]), display="block" if match[1] == "div" else "inline")
+        is_block = match[1] == "div"
+        formula = convert(html.unescape(match[2]), display="block" if is_block else "inline")
+        for pattern, spaced in SPACING.items():
+            formula = re.sub(pattern, spaced, formula)
+        return f"<p>{formula}</p>" if is_block else formula
 
     return FORMULA.sub(mathml, page_html)
 

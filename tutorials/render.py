@@ -31,7 +31,7 @@ def shown(notebook):
 def write_page(source, notebook):
     for old in FOLDER.glob(f"figures/{source.stem}_*"):
         old.unlink()
-    blocks, figures = [f"<!-- `make tutorials` writes this page from {source.name}. -->"], 0
+    blocks, figures = [], 0
     (FOLDER / "figures").mkdir(exist_ok=True)
     for cell in shown(notebook):
         if cell.cell_type == "markdown":
@@ -53,6 +53,7 @@ def write_page(source, notebook):
             figures += 1
             blocks.append(f"![{cell.metadata['title']}]({name})")
     blocks.append(f"The source of this lesson is [{source.name}]({source.name}).")
+    blocks.append("<!-- `make tutorials` writes this page from that source. -->")
     source.with_suffix(".md").write_text("\n\n".join(blocks) + "\n", "utf-8")
 
 
