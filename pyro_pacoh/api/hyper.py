@@ -353,7 +353,7 @@ class HyperPosterior(Posterior):
         """Leave one task out without refitting: elpd_i = ln( E Z_i^(1 − w_i) / E Z_i^(−w_i) ).
 
         Unlike `arviz.loo` it allows for the task's weight w_i, and corrects a guide's draws. A
-        mixture mixes its members' estimates, and refits those that have too few draws in 3 folds.
+        mixture is refitted as a whole, in 3 folds.
         By default there are 2,000 `draws`, falling to 400 between 500 and 2,500 tasks.
         """
         from ..diagnostics.loo import loo

@@ -36,7 +36,7 @@ _SETTINGS = {
 }
 _OF_AUTO = ("target", "context_size", "bounds", "log", "time", "period", "members", "seconds")
 # These describe the fit of one model, so without --model they ask for a GP.
-_OF_ONE = ("likelihood", "method", "lam", "beta", "checkpoint")
+_OF_ONE = ("likelihood", "method", "lam", "beta")
 OPTIONS = ("model", "likelihood", "varying", *_OF_AUTO)
 
 
@@ -46,7 +46,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         "--model",
         type=str.lower,
         choices=MODELS,
-        help="(default: auto; gp with --likelihood, --method, --lam, --beta or --checkpoint)",
+        help="(default: auto; gp with --likelihood, --method, --lam or --beta)",
     )
     add(
         "--likelihood",
@@ -104,8 +104,7 @@ def build_model(args: argparse.Namespace) -> Any:
 def _implied_family(args: argparse.Namespace) -> str:
     if args.varying is not None:
         return "linear"
-    given = (getattr(args, name) for name in _OF_ONE)
-    return "auto" if all(value is None or value is False for value in given) else "gp"
+    return "auto" if all(getattr(args, name) is None for name in _OF_ONE) else "gp"
 
 
 def _bound(text: str) -> float | None:

@@ -9,19 +9,20 @@ from scipy.special import logsumexp
 from torch import Tensor
 
 from ..errors import ModelError, warn
-from ..fitting.folds import fit_quietly, fold_of_each, options_of
+from ..fitting.folds import Options, fit_quietly, fold_of_each, options_of
 from ..model.objectives import PACOH
 from ..posterior.arviz.compat import highest_k, pareto_smooth
 from ..posterior.fit import Fit
 from ..posterior.posterior import Posterior
-from ..runtime.isolation import child_seed, chosen_seed
+from ..runtime.isolation import chosen_seed
+from ..runtime.jobs import run_jobs
 from ..settings import check_count
 from ..tasks import Tasks
 from ..tasks.names import listing
 from .density import density, draws_by_chain, log_jacobians, task_weights
 from .known_tasks import training_tasks
 
-FEWEST_DRAWS, _DRAWS_OF_A_MEMBER = 30, 100
+FEWEST_DRAWS = 30
 _DRAWS, _TERMS = (400, 2000), 1_000_000  # by default; terms are draws × tasks
 _FOLDS = 3
 
@@ -32,8 +33,7 @@ class LeaveOneOut:
 
     Attributes:
         per_task: by label, the expected log predictive density `elpd` in the data's units, and
-            `pareto_k`. For a mixture k is the highest of the members that were reweighted, and
-            missing if all were refitted.
+            `pareto_k`. A mixture is refitted, and so has no k.
         highest_k: the k above which an estimate cannot be trusted: 0.7, or less with few draws.
     """
 
@@ -70,25 +70,20 @@ def has_evidence(posterior: Fit) -> bool:
 
 def loo(posterior: Posterior, draws: int | None, seed: int | None) -> LeaveOneOut:
     """See `HyperPosterior.loo`."""
-    tasks, terms, shapes = training_tasks(posterior), [], []
+    tasks, fit = training_tasks(posterior), posterior.leading_fit
     if draws is None:  # one of many tasks moves φ little, so fewer draws do
         draws = int(np.clip(_TERMS // len(tasks), *_DRAWS))
-        draws = max(_DRAWS_OF_A_MEMBER, draws // len(posterior.used))
     check_count("draws", draws, least=FEWEST_DRAWS)
-    limit = highest_k(math.inf)
-    for name, weight in posterior.used.items():
-        fit = posterior.fits[name]
+    if posterior.stacking:  # its members are too large to reweight, and all tasks chose them
+        elpd, k = _refitted(posterior, tasks, chosen_seed(seed)), np.full(len(tasks), np.nan)
+        limit = highest_k(math.inf)
+    else:
         z, log_guide = draws_by_chain(fit, -(-draws // len(fit.chains)), seed)
-        if (obstacle := _obstacle(fit, tasks, log_guide.size)) is None:
-            elpd, k = _reweighted(fit, tasks, z.flatten(0, 1), log_guide.ravel(), seed or 0)
-            limit = min(limit, highest_k(log_guide.size))
-        elif posterior.stacking:
-            elpd, k = _refitted(fit, tasks, chosen_seed(seed)), np.full(len(tasks), np.nan)
-        else:
+        if obstacle := _obstacle(fit, log_guide.size):
             raise ModelError(obstacle)
-        terms.append(math.log(weight) + elpd)
-        shapes.append(k)
-    columns = {"elpd": logsumexp(terms, 0), "pareto_k": np.fmax.reduce(shapes)}
+        elpd, k = _reweighted(fit, tasks, z.flatten(0, 1), log_guide.ravel(), seed or 0)
+        limit = highest_k(log_guide.size)
+    columns = {"elpd": elpd, "pareto_k": k}
     result = LeaveOneOut(pd.DataFrame(columns, pd.Index(tasks.labels, name="task")), limit)
     if result.unreliable:
         warn(
@@ -99,7 +94,7 @@ def loo(posterior: Posterior, draws: int | None, seed: int | None) -> LeaveOneOu
     return result
 
 
-def _obstacle(fit: Fit, tasks: Tasks, draws: int) -> str | None:
+def _obstacle(fit: Fit, draws: int) -> str | None:
     """Why a fit's draws cannot be reweighted, if they cannot."""
     cure = "Use pacoh.cross_validate(model, tasks)"
     if not has_evidence(fit):
@@ -112,8 +107,6 @@ def _obstacle(fit: Fit, tasks: Tasks, draws: int) -> str | None:
             f"Leaving one task out reweights draws and needs {FEWEST_DRAWS} or more, but this fit "
             f'has {draws}. {cure}, or method="nuts".'
         )
-    if fit.temperatures.tasks != len(tasks):
-        return f"This member was fitted to a sample of the tasks. {cure}."
     return None
 
 
@@ -131,11 +124,18 @@ def _reweighted(fit: Fit, tasks: Tasks, z: Tensor, log_guide: np.ndarray, seed: 
     return np.transpose(rows)
 
 
-def _refitted(fit: Fit, tasks: Tasks, seed: int) -> np.ndarray:
+def _refitted(posterior: Posterior, tasks: Tasks, seed: int) -> np.ndarray:
     """Each task's log evidence under a fit to the other folds."""
     fold, elpd = fold_of_each(len(tasks), _FOLDS, seed), np.empty(len(tasks))
-    for k in np.unique(fold).tolist():
-        train, rest = tasks[fold != k], tasks[fold == k]
-        options = options_of(Posterior.of(fit), len(train)) | {"scaling": fit.model.data.scaling}
-        elpd[fold == k] = fit_quietly(options, train, child_seed(seed, k)).log_evidence(rest, seed)
+    jobs = [
+        (options_of(posterior, (fold != k).sum()), tasks[fold != k], tasks[fold == k], seed)
+        for k in np.unique(fold)
+    ]
+    elpd[np.argsort(fold, kind="stable")] = np.concatenate(
+        run_jobs(_of_a_fold, jobs, None, "folds")
+    )
     return elpd
+
+
+def _of_a_fold(options: Options, train: Tasks, rest: Tasks, seed: int) -> np.ndarray:
+    return fit_quietly(options, train, seed).log_evidence(rest, seed)

@@ -53,7 +53,8 @@ Parts = tuple[dict[str, Any], dict[str, Any]]
 
 def save(posterior: Posterior, path: str | os.PathLike[str]) -> None:
     """See `HyperPosterior.save`."""
-    members, arrays = [], {"weights": posterior.shares, "limits": posterior.support.limits}
+    members: list[dict[str, Any]] = []
+    arrays = {"weights": posterior.shares, "limits": posterior.support.limits}
     masks = shared_levels(posterior.fits.values())
     for i, (name, fit) in enumerate(posterior.fits.items()):
         member, own = _parts(fit, masks)

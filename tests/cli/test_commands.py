@@ -212,7 +212,7 @@ def test_each_table_option_gives_the_predictions_of_the_library(run, frame, flag
         ("--steps 5 --seed 1", pacoh.Auto()),
         ("--target count --context-size 3 --by day", pacoh.Auto("count", 3, "day")),
         ("--bounds 0 none --time none --log", pacoh.Auto(bounds=(0, None), time=False, log=())),
-        ("--checkpoint", pacoh.GP()),
+        ("--checkpoint", pacoh.Auto()),
         ("--lam inf", pacoh.GP()),
         ("--varying", pacoh.Linear(varying=())),
     ],

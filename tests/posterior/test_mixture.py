@@ -9,6 +9,7 @@ from scipy.special import logsumexp
 import pyro_pacoh as pacoh
 from pyro_pacoh import likelihoods
 from pyro_pacoh.api.hyper import public
+from pyro_pacoh.fitting.folds import fold_of_each
 from pyro_pacoh.posterior.posterior import Posterior, Stacking
 from pyro_pacoh.posterior.support import Support
 from pyro_pacoh.posterior.training import Training
@@ -113,7 +114,7 @@ def test_a_member_that_cannot_take_a_context_has_no_say_in_that_task(members):
         mixture(members, log=1.0).predict(asked, known)
 
 
-def test_evidence_shift_and_loo_are_the_mixtures(members, tasks):
+def test_evidence_and_shift_are_the_mixtures(members, tasks):
     mixed = mixture(members, line=0.3, log=0.7)
     own = [members[name].log_evidence(tasks, 0) for name in ("line", "log")]
     expected = logsumexp(own, 0, b=np.array([[0.3], [0.7]]))
@@ -122,10 +123,14 @@ def test_evidence_shift_and_loo_are_the_mixtures(members, tasks):
     np.testing.assert_allclose(logsumexp(rows, 0) - np.log(len(rows)) - unit, expected)
     shift = mixed.with_reference(folds=2).check_shift(tasks, level=0.2)
     np.testing.assert_allclose(shift["log_evidence"], expected)
-    loo, line = mixed.loo(draws=200).per_task, members["line"].loo(draws=200).per_task
-    assert (loo["elpd"] > line["elpd"] + np.log(0.3)).all()
-    assert loo["elpd"].sum() < expected.sum()
-    np.testing.assert_allclose(loo["pareto_k"], line["pareto_k"])
+
+
+def test_leaving_tasks_out_of_a_mixture_repeats_the_whole_fit(tasks):
+    auto = pacoh.Auto(members=["mixed"], target="real")
+    found = pacoh.fit(auto, tasks, seed=0, progress=False).loo().per_task["elpd"]
+    is_out = fold_of_each(len(tasks), 3, 0) == 1
+    refit = pacoh.fit(auto, tasks[~is_out], seed=0, progress=False)
+    np.testing.assert_allclose(found[is_out], refit.log_evidence(tasks[is_out], 0))
 
 
 def test_a_members_parameters_stand_under_its_name(members, tasks):
