@@ -6,7 +6,7 @@ Inputs are named by their position among the encoded columns, and are standardis
 >>> terms = (Term("1", (), 1.0), Term("x", (Line(0),), 0.5))
 >>> model = AdditiveGP(Additive(terms), Varying(terms) + Serial(0, start=-2.0), log_noise=None)
 >>> model.mean
-Additive(1 + x)
+Additive(1 [1] + x [0.5])
 """
 
 from .families.additive import Additive, Factor, Scaled, Serial, Varying

@@ -7,6 +7,7 @@ the curves, interactions and inputs that the data do not ask for.
 All vectors are in the coordinates u, in which each site's hyper-prior has unit spread.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -27,11 +28,12 @@ from ..tasks import Batch, Tasks, group_by_size
 from .information import Differences, Jacobian, evidence_jacobians
 
 _POINTS_AT_ONCE = 4096
-_ROUNDS, _STEPS_A_ROUND, _FIXED_POINT_STEPS = 6, 10, 20
+_ROUNDS, _STEPS_A_ROUND, _FIXED_POINT_STEPS = 6, 9, 20
 _SETTLED, _TOLERANCE = 4.0, 0.1  # nats gained in a round; nats that a step promises
 # Terms of one kind share a typical precision, towards which each is pulled as by this many values.
 _SHARING = 1.0
 _MOST_PRECISION = 1e6
+_LONGEST_STEP, _DAMPINGS, _STEPS_IF_LARGE = 0.7, 5, 3
 _DIFFERENCE = 1e-3
 
 
@@ -50,6 +52,7 @@ class Likelihood:
     Attributes:
         prior: its hyper-prior.
         folds: that of each task, from 0 up.
+        usual: a row's curvature in all but the mean, if a sample has shown it already.
     """
 
     model: Model
@@ -58,6 +61,7 @@ class Likelihood:
     folds: np.ndarray
     objective: Objective
     temperatures: Temperatures
+    usual: Tensor | None = None
     _known: list[tuple[Tensor, Any]] = field(default_factory=list, init=False)
 
     def select(self, points: np.ndarray) -> "Likelihood":
@@ -83,17 +87,27 @@ class Likelihood:
         terms = self.objective(self.model, phi, batch, self.temperatures)
         return (self.temperatures.weights(batch.sizes) * terms).sum(0, keepdim=True)
 
-    def information(self, u: Tensor) -> Tensor:
+    def beyond(self, sample: "Likelihood", found: "Estimate") -> "Likelihood":
+        """The same, with the `usual` curvature of a sample."""
+        usual = found.information.sum(0) / len(sample.tasks.x)
+        return replace(self, usual=usual * ~self.is_mean * ~self.is_mean[:, None])
+
+    def information(self, u: Tensor, only_mean: bool = False) -> Tensor:
         """Each fold's curvature at u, (folds, D, D)."""
-        prior = self.prior
-        around = Differences.at(self.model.hyper_prior, prior.unstandardise(u), prior.spread)
+        prior, only = self.prior, "mean" * (only_mean or self.usual is not None)
+        around = Differences.at(self.model.hyper_prior, prior.unstandardise(u), prior.spread, only)
         found = u.new_zeros(self.folds.max(initial=0) + 1, prior.size, prior.size)
         for folds, batch in self._batches:
             for columns, values in self._jacobians(around, batch):
                 for fold in np.unique(folds):
                     rows = values[slice(*np.searchsorted(folds, [fold, fold + 1]))].flatten(0, -2)
                     found[fold].index_put_((columns[:, None], columns), rows.T @ rows, True)
-        return found
+        if only_mean:
+            return found
+        rows = torch.from_numpy(np.bincount(self.folds, self.tasks.sizes)).to(u)[:, None, None]
+        if self.usual is not None:
+            return found + rows * self.usual
+        return found + rows / rows.sum() * self._missing_information(u, found.sum(0))
 
     @torch.no_grad()
     def _jacobians(self, around: Differences, batch: Batch) -> Iterator[Jacobian]:
@@ -112,22 +126,26 @@ class Likelihood:
             weights = forecast.context_weight * weights
         yield from evidence_jacobians(program, around, batch, power, weights)
 
-    def missing_information(self, u: Tensor, found: Tensor) -> Tensor:
-        """The curvature along the likelihood's own coordinates, where `information` has none."""
-        missing, is_missing = torch.zeros_like(found), self._is_own & (found.diagonal() == 0)
+    def _missing_information(self, u: Tensor, found: Tensor) -> Tensor:
+        """The curvature along the likelihood's own coordinates, where J has none."""
+        missing = torch.zeros_like(found)
+        is_missing = self._is_in("likelihood.", "task_scale.") & (found.diagonal() == 0)
         for at in is_missing.nonzero()[:, 0].tolist():
             step = _DIFFERENCE * (torch.arange(u.numel()) == at).to(u)
-            missing[at] = missing[:, at] = (self.score(u)[1] - self.score(u + step)[1])[
-                0
-            ] / _DIFFERENCE
+            change = self.score(u)[1] - self.score(u + step)[1]
+            missing[at] = missing[:, at] = change[0] / _DIFFERENCE
         return missing.nan_to_num(0.0, 0.0, 0.0)
 
     @cached_property
-    def _is_own(self) -> Tensor:
+    def is_mean(self) -> Tensor:
+        """A mask of the mean's coordinates, in which the log likelihood is all but quadratic."""
+        return self._is_in("mean.")
+
+    def _is_in(self, *parts: str) -> Tensor:
         run = RunAt(self.prior.centre[0])
         run.call(self.model.hyper_prior)
-        is_own = [name.startswith(("likelihood.", "task_scale.")) for name in run.latent]
-        return torch.tensor(np.repeat(is_own, run.sizes), device=self.prior.centre.device)
+        is_in = np.repeat([name.startswith(parts) for name in run.latent], run.sizes)
+        return torch.tensor(is_in, device=self.prior.centre.device)
 
     @cached_property
     def _batches(self) -> list[tuple[np.ndarray, Batch]]:
@@ -142,7 +160,7 @@ class Estimate(NamedTuple):
 
     Attributes:
         information: that of each fold of the tasks, near the mode.
-        rest: the curvature of the hyper-prior, and that which `information` is missing.
+        rest: the curvature of the hyper-prior, before any scale is learned.
         value: the log posterior, up to a constant.
     """
 
@@ -180,26 +198,28 @@ def estimate(
     groups: Groups | None,
     start: tuple[Tensor, Tensor] | None = None,
     check_time: Callable[[], None] = lambda: None,
-    rounds: int = _ROUNDS,
 ) -> Estimate:
     """The mode and the scales of `groups`, from the mode and the precision of a like model."""
-    prior = likelihood.prior
+    prior, is_large = likelihood.prior, likelihood.usual is not None
     u, precision = start or (torch.zeros_like(prior.centre), torch.ones_like(prior.centre[0]))
+    if start is None and likelihood.model.is_exact:
+        u = _with_least_squares(likelihood, u, precision)
     # In a large table, gains far below the sampling error of the total are not worth their time.
     leeway = max(1.0, len(likelihood.tasks.x) / 1000)
-    newton = Newton(derivatives=None, tolerance=_TOLERANCE * leeway)
+    newton = Newton(derivatives=None, tolerance=_TOLERANCE * leeway, radius=math.inf)
+    rounds, steps = (1, _STEPS_IF_LARGE) if is_large else (_ROUNDS, _STEPS_A_ROUND)
     for turn in range(rounds):
-        information = likelihood.information(u)
-        rest = likelihood.missing_information(u, information.sum(0))
-        rest -= by_differences(prior, u, torch.eye(prior.size).to(u))[1]
-        found = Estimate(u, precision, information, rest)
+        rest = -by_differences(prior, u, torch.eye(prior.size).to(u))[1]
+        found = Estimate(u, precision, likelihood.information(u), rest)
         is_near = turn > 0 or start is not None
         if groups is not None and is_near:
-            precision = _rescaled(found, likelihood, groups).precision
+            precision = _rescaled(found, likelihood, groups)
             found = found._replace(precision=precision)
         target = _Posterior.under(likelihood, precision)
-        search = newton.begin(target, u, root_of_inverse(found.curvature))
-        while search.age < _STEPS_A_ROUND and not newton.has_arrived(search).all():
+        root = _damped(found.curvature, target.score(u)[1][0], likelihood.is_mean)
+        search = newton.begin(target, u, root)
+        search = search._replace(radius=search.step[1].abs().amax(-1, True).clamp(min=1))
+        while search.age < steps and not newton.has_arrived(search).all():
             check_time()
             search = newton.advance(target, search)
         u, has_arrived = search.at.u, newton.has_arrived(search).all()
@@ -208,21 +228,42 @@ def estimate(
     return found._replace(mode=search.mode if has_arrived else u, value=search.at.value.item())
 
 
+def _with_least_squares(likelihood: Likelihood, u: Tensor, precision: Tensor) -> Tensor:
+    """u with the best mean. Without it, the variances would first grow to explain the mean."""
+    root = root_of_inverse(likelihood.information(u, only_mean=True).sum(0) + precision.diag())
+    return u + (likelihood.score(u)[1] * likelihood.is_mean) @ root.T @ root
+
+
+def _damped(curvature: Tensor, score: Tensor, is_free: Tensor) -> Tensor:
+    """The root of the inverse, stiffened where a coordinate that is not free would step too far."""
+    for _ in range(_DAMPINGS):
+        root = root_of_inverse(curvature)
+        excess = ((root @ score @ root).abs() / _LONGEST_STEP - 1).clamp(min=0) * ~is_free
+        if excess.max() < 0.5:
+            break
+        curvature = curvature + (excess / root.square().sum(0)).diag()
+    return root
+
+
 def without_fold(found: Estimate, likelihood: Likelihood, fold: int) -> Estimate:
     """The mode without one fold of the tasks, by a Newton step."""
     own = likelihood.select((likelihood.folds == fold)[likelihood.tasks.owners])
-    root = root_of_inverse(found.curvature - found.information[fold])
-    return found._replace(mode=found.mode - own.score(found.mode)[1] @ root.T @ root)
+    score = -own.score(found.mode)[1]
+    root = _damped(found.curvature - found.information[fold], score[0], likelihood.is_mean)
+    return found._replace(mode=found.mode + score @ root.T @ root)
 
 
 def moved_to(found: Estimate, likelihood: Likelihood, groups: Groups) -> Estimate:
     """The scales and the mode under another likelihood, such as the past's, by a Newton step."""
     found = found._replace(information=likelihood.information(found.mode))
-    return _rescaled(found, likelihood, groups)
+    found = found._replace(precision=_rescaled(found, likelihood, groups))
+    score = _Posterior.under(likelihood, found.precision).score(found.mode)[1]
+    root = _damped(found.curvature, score[0], likelihood.is_mean)
+    return found._replace(mode=found.mode + score @ root.T @ root)
 
 
-def _rescaled(found: Estimate, likelihood: Likelihood, groups: Groups) -> Estimate:
-    """The precisions with the highest evidence and their mode, were the likelihood Gaussian."""
+def _rescaled(found: Estimate, likelihood: Likelihood, groups: Groups) -> Tensor:
+    """The precisions with the highest evidence, were the likelihood Gaussian."""
     u, precision = found.mode[0], found.precision.clone()
     information = found.curvature - precision.diag()
     pull = (
@@ -249,4 +290,4 @@ def _rescaled(found: Estimate, likelihood: Likelihood, groups: Groups) -> Estima
         if np.allclose(own, before, rtol=0.05, atol=0):
             break
         precision[is_learned] = torch.from_numpy(own[terms]).to(precision)
-    return found._replace(mode=mean[None], precision=precision)
+    return precision

@@ -23,7 +23,6 @@ SITES = {
     "noise": "log_noise.coefficients",
     "amplitude": "kernel.log_amplitude.coefficients",
     "factor": "kernel.factor.coefficients",
-    "clock": "kernel.serial.clock.coefficients",
 }
 _WIDEST_TO_CROSS = 6
 _HARMONICS = 4
@@ -39,7 +38,6 @@ class Formula:
         varying: those with a coefficient for each task.
         factor: one shape, of which each task has its own multiple. It correlates the coefficients.
         noise, amplitude: the logarithms of the noise, and of the size of a task's departures.
-        clock: how the speed of serial departures changes.
         smooth: positions of inputs in which tasks depart smoothly, besides the axis.
         task_scale: as in `GP`. It gives heavy tails, but lets the quiet tasks decide the mean.
         is_multiplicative: whether an amount keeps near its logarithm, or learns its knee.
@@ -51,7 +49,6 @@ class Formula:
     factor: Terms = ()
     noise: Terms = ()
     amplitude: Terms = ()
-    clock: Terms = ()
     smooth: tuple[int, ...] = ()
     task_scale: bool = False
     is_multiplicative: bool = True
@@ -65,10 +62,7 @@ class Formula:
         """The same on the training rows, where `unseen` adds nothing."""
         kernel: kernels.Kernel = Varying(self.varying, tied=True)
         if axis := self.reading.axis:
-            is_trend = self.reading.is_time and not self.clock
-            kernel += Serial(
-                axis.position, float(axis.values.min()), _additive(self.clock), is_trend
-            )
+            kernel += Serial(axis.position, float(axis.values.min()), local_trend=True)
         if self.smooth:
             kernel += kernels.Columns(kernels.SquaredExponential(amplitude=0.1), self.smooth)
         if self.factor:
@@ -158,9 +152,8 @@ def additive(reading: Reading) -> Formula:
         tuple(mean),
         varying=(_constant(0.35), *(_line(i, 0.1 if i is axis else 0.1 / len(rows)) for i in rows)),
         factor=(_constant(0.3), *(_line(each, 0.15) for each in narrow), *along(0.1)),
-        noise=(*(_line(each, 0.2) for each in detailed), *along(0.3)),
-        amplitude=(*(_line(each, 0.2) for each in narrow), *along(0.3)),
-        clock=tuple(along(0.25)) if axis and axis.distinct > 3 else (),
+        noise=(*(_bounded(each, 0.2) for each in detailed), *along(0.3)),
+        amplitude=(*(_bounded(each, 0.2) for each in narrow), *along(0.3)),
         smooth=tuple(each.position for each in numbers) * is_surface,
         is_multiplicative=False,
     )
@@ -245,9 +238,21 @@ def _line(each: Input, scale: float = 1.0) -> Term:
     return Term(each.name, (each.line,), scale)
 
 
+def _bounded(each: Input, scale: float) -> Term:
+    """A line that levels off, since the exponential of a plain one soon leaves all reason."""
+    if each.distinct < 3:
+        return _line(each, scale)
+    return Term(f"rank({each.name})", (each.curve(1, 1),), 1.5 * scale)
+
+
 def _lines(reading: Reading) -> list[Term]:
-    """A constant, and a line in each input: both with and without any logarithm."""
-    plain = [Term(i.column.name, (i.plain,), 0.2) for i in reading.inputs if i.plain]
+    """A constant, and a line in each input, both with and without any logarithm.
+
+    Under a logarithmic link, a line in an input with a long tail would explode there.
+    """
+    is_logarithmic = reading.target.kind in ("positive", "hurdle", "count")
+    twice = [each for each in reading.inputs if each.logarithm and not is_logarithmic]
+    plain = [Term(each.column.name, (basis,), 0.2) for each in twice if (basis := each.plain)]
     return [_constant(1.5), *(_line(each, 0.7) for each in reading.inputs), *plain]
 
 

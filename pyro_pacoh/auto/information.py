@@ -50,8 +50,8 @@ class Differences:
     parts: list[tuple[Tensor, Sites]]
 
     @classmethod
-    def at(cls, hyper_prior: PyroModel, z: Tensor, spread: Tensor) -> "Differences":
-        """Around the vector z, in steps that are measured in `spread`; both are (1, D)."""
+    def at(cls, hyper_prior: PyroModel, z: Tensor, spread: Tensor, only: str = "") -> "Differences":
+        """Around z, in steps that are measured in `spread`, both (1, D); or `only` in one part."""
         run = RunAt(z[0])
         run.call(hyper_prior)
         moved = constrain(
@@ -59,10 +59,11 @@ class Differences:
         )
         parts, stop = [], 0
         sites = zip(run.latent, run.sizes, strict=True)
-        for _, own in groupby(sites, lambda site: site[0].rpartition(".")[0]):
+        for part, own in groupby(sites, lambda site: site[0].rpartition(".")[0]):
             start, stop = stop, stop + sum(size for _, size in own)
             changed = {n: v[start:stop] for n, v in moved.items() if (v[start:stop] != v[-1]).any()}
-            parts.append((torch.arange(start, stop, device=z.device), changed))
+            if only in ("", part):
+                parts.append((torch.arange(start, stop, device=z.device), changed))
         return cls({name: values[-1] for name, values in moved.items()}, parts)
 
     def jacobians(self, function: Callable[[Sites], tuple[Tensor, ...]]) -> Iterator[Jacobian]:

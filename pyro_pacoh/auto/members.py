@@ -29,7 +29,7 @@ from ..runtime.isolation import isolated
 from ..runtime.jobs import uninterrupted
 from ..tasks import Episodes, Tasks
 from .blocks import Blocks
-from .empirical_bayes import Estimate, Likelihood, estimate, moved_to, without_fold
+from .empirical_bayes import Estimate, Groups, Likelihood, estimate, moved_to, without_fold
 from .formulas import SITES, Formula
 from .scales import Scales, Start
 from .stacking import scored
@@ -88,22 +88,16 @@ class Trainer:
         if scales.prior.size > MOST_COORDINATES:
             yield from self.of_model(name, formula.model(), self.choices.method or "svgd")
             return
-        objective = PACOH(model.whole_solver())
+        stages = [self.sample] + [self.blocks] * (self.blocks is not self.sample and not sample)
         with isolated(self.choices.seed):
-            likelihood = self._likelihood(scales, self.sample, objective)
-            near = scales.start(start) if start else None
-            found = estimate(likelihood, scales.groups, near, self._check_time)
-            if self.blocks is not self.sample and not sample:
-                likelihood = self._likelihood(scales, self.blocks, objective)
-                found = estimate(likelihood, scales.groups, found[:2], self._check_time, 1)
+            objective, near = PACOH(model.whole_solver()), scales.start(start) if start else None
+            likelihood, found = self._estimated(scales, stages, objective, scales.groups, near)
             member = self._judged(name, scales, likelihood, found)
         yield member
         if forecast and model.is_exact and not model.latent_shape:
+            stages = [Blocks(self.tasks[own := np.unique(each.owners)], own) for each in stages]
             with isolated(self.choices.seed):
-                whole = Blocks(self.tasks, np.arange(len(self.tasks)))
-                likelihood = self._likelihood(scales, whole, forecast)
-                rounds = 3 if self.blocks is self.sample else 1
-                found = estimate(likelihood, None, found[:2], self._check_time, rounds)
+                likelihood, found = self._estimated(scales, stages, forecast, None, found[:2])
                 member = self._judged(f"{name} forecast", scales, likelihood, found)
             yield member
 
@@ -135,13 +129,31 @@ class Trainer:
             scores.append(self._scored(other, each))
         yield Member(name, fit, np.hstack(scores))
 
-    def _likelihood(
-        self, scales: Scales, blocks: Blocks, objective: PACOH | Forecast
-    ) -> Likelihood:
-        folds = self.trial.folds[blocks.owners]
-        return Likelihood(
-            scales.model, scales.prior, blocks.tasks, folds, objective, self._temperatures
+    def _estimated(
+        self,
+        scales: Scales,
+        stages: list[Blocks],
+        objective: PACOH | Forecast,
+        groups: Groups | None,
+        start: tuple[Tensor, Tensor] | None,
+    ) -> tuple[Likelihood, Estimate]:
+        """From some blocks; and if those are a sample, then from all."""
+        first, *later = (
+            Likelihood(
+                scales.model,
+                scales.prior,
+                tasks,
+                self.trial.folds[owners],
+                objective,
+                self._temperatures,
+            )
+            for tasks, owners in stages
         )
+        found = estimate(first, groups, start, self._check_time)
+        if not later:
+            return first, found
+        whole = later[0].beyond(first, found)
+        return whole, estimate(whole, groups, found[:2], self._check_time)
 
     @cached_property
     def _temperatures(self) -> Temperatures:
@@ -194,7 +206,9 @@ class Trainer:
         state = State(parameters, parameters[:0], parameters[:0], 1, tuning=parameters[:0])
         centre, spread = scales.prior.centre, scales.prior.spread / unit
         history = {"objective": [found.value]}
-        chain = Approximation(model.hyper_prior, Laplace(), state, centre, spread, history)
+        chain = Approximation(
+            model.hyper_prior, Laplace(hessian=False, narrow=False), state, centre, spread, history
+        )
         own, u = scales.sites[SITES["mean"]], mode.repeat(_PRIORS, 1)
         root = root_of_inverse(curvature[own, own])
         u[:, own] += balanced_noise(_PRIORS, len(root), u) @ root

@@ -95,7 +95,11 @@ def read(
     if axis and not axis.logarithm and period is not False:
         units = Scaling.learn(tasks)
         shift, unit = (each[axis.position].item() for each in (units.x_shift, units.x_scale))
-        cycles = [Cycle("wave", period / unit)] if period else _cycles(tasks, axis, unit, y)
+        cycles = (
+            [Cycle("wave", period / unit)]
+            if period
+            else _cycles(tasks, axis, unit, _unexplained(y, inputs, axis))
+        )
         for cycle in cycles:
             what = f"A cycle of period {cycle.period * unit:.4g}"
             what = what if cycle.name == "wave" else f"The cycle of a {cycle.name}"
@@ -115,6 +119,13 @@ def _cycles(tasks: Tasks, axis: Input, unit: float, y: np.ndarray) -> list[Cycle
         if not (np.abs(ratios[:, None] / np.arange(1, 5) - 1) < 0.05).any():
             cycles.append(Cycle("wave", period))
     return cycles
+
+
+def _unexplained(y: np.ndarray, inputs: list[Input], axis: Input) -> np.ndarray:
+    """y without what lines in the other inputs explain."""
+    others = [each.values for each in inputs if each is not axis]
+    lines = np.hstack([np.ones((len(y), 1)), axis.values, *others])
+    return y - lines @ np.linalg.lstsq(lines.T @ lines, lines.T @ y, rcond=1e-10)[0]
 
 
 def _days_after_2000(axis: Input) -> float:

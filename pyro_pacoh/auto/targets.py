@@ -19,6 +19,7 @@ DISCRETE = ("count", "binary", "ordinal", "classes")
 
 Bounds = tuple[float | None, float | None]
 
+_LEAST_BEND = 0.2
 _MOST_SCORES = 12  # each costs a hyper-parameter
 _COUNTS_ROOM, _AMOUNTS_ROOM = 30.0, 3.0  # how far above the data a link stays a logarithm
 _STANDARD_ERRORS, _FEWEST_TASKS_IN_A_PILE = 3.0, 3
@@ -211,13 +212,13 @@ def _likelihood(tasks: Tasks, kind: str, y: np.ndarray) -> Likelihood:
     if "stderr" in measures:  # which is in the units of y, so no warp can be learned
         return likelihoods.Gaussian(spread=1.5)
     if kind == "real":
-        return likelihoods.Gaussian(spread=1.5, warp=Skew())
+        return likelihoods.Gaussian(spread=1.5, warp=Skew(least_width=_LEAST_BEND))
     relative = y / np.exp(np.nanmean(np.log(np.where(y > 0, y, np.nan)), 0))
     relative = relative[~np.isnan(relative)]
     offset = 0.0 if relative.min() > 0 else float(np.quantile(relative[relative > 0], 0.05))
     logs = np.log(relative + offset)
     low, high = np.exp(logs.mean() + max(logs.std(), 0.01) * np.array([-1, 1])).tolist()
-    warp = Positive(low=low, high=high, offset=offset, knee=high)
+    warp = Positive(low=low, high=high, offset=offset, knee=high, least_width=_LEAST_BEND)
     return likelihoods.Gaussian(spread=1.5, warp=warp)
 
 

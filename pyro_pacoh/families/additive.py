@@ -144,4 +144,4 @@ class Scaled(Kernel):
 
 
 def _formula(terms: tuple[Term, ...]) -> str:
-    return " + ".join(term.name for term in terms)
+    return " + ".join(f"{term.name} [{term.scale:.2g}]" for term in terms)

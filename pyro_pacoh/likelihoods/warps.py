@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any, ClassVar
 
@@ -57,10 +57,12 @@ class Skew(Warp):
 
     The skew saturates at ±`limit`, so the two slopes differ by exp(2·limit) at most. Without a
     limit, targets that pile up at one value, such as a scale's maximum, bend the map ever further.
+    They also draw the bend into a kink beside them, which a `least_width` prevents.
     """
 
     spread: float = 0.5
     limit: float = 0.6
+    least_width: float = field(default=0.0, kw_only=True)
 
     def __post_init__(self) -> None:
         check_scales(self, "limit")
@@ -74,7 +76,7 @@ class Skew(Warp):
 
     def to_targets(self, values: Tree) -> Transform:
         skew = self.limit * (values["skew"] / self.limit).tanh()
-        return _Bend(skew, values["skew_centre"], values["skew_width"]).inv
+        return _Bend(skew, values["skew_centre"], values["skew_width"] + self.least_width).inv
 
 
 @dataclass(frozen=True)
