@@ -32,7 +32,7 @@ _ROUNDS, _STEPS_A_ROUND, _FIXED_POINT_STEPS = 6, 9, 20
 _SETTLED, _TOLERANCE = 4.0, 0.1  # nats gained in a round; nats that a step promises
 # Terms of one kind share a typical precision, towards which each is pulled as by this many values.
 _SHARING = 1.0
-_MOST_PRECISION = 1e6
+_MOST_PRECISION, _SCALES_TOLERANCE = 1e6, 0.01
 _LONGEST_STEP, _DAMPINGS, _STEPS_IF_LARGE = 0.7, 5, 3
 _DIFFERENCE = 1e-3
 
@@ -216,7 +216,7 @@ def estimate(
             precision = _rescaled(found, likelihood, groups)
             found = found._replace(precision=precision)
         target = _Posterior.under(likelihood, precision)
-        root = _damped(found.curvature, target.score(u)[1][0], likelihood.is_mean)
+        root = _damped(found, target.score(u)[1][0], likelihood.is_mean)
         search = newton.begin(target, u, root)
         search = search._replace(radius=search.step[1].abs().amax(-1, True).clamp(min=1))
         while search.age < steps and not newton.has_arrived(search).all():
@@ -234,10 +234,17 @@ def _with_least_squares(likelihood: Likelihood, u: Tensor, precision: Tensor) ->
     return u + (likelihood.score(u)[1] * likelihood.is_mean) @ root.T @ root
 
 
-def _damped(curvature: Tensor, score: Tensor, is_free: Tensor) -> Tensor:
+def _root(curvature: Tensor, precision: Tensor) -> Tensor:
+    """`root_of_inverse`, whose least curvature is meant in units of the prior's precision."""
+    spread = precision.rsqrt()
+    return root_of_inverse(spread[:, None] * curvature * spread) * spread
+
+
+def _damped(found: Estimate, score: Tensor, is_free: Tensor) -> Tensor:
     """The root of the inverse, stiffened where a coordinate that is not free would step too far."""
+    curvature = found.curvature
     for _ in range(_DAMPINGS):
-        root = root_of_inverse(curvature)
+        root = _root(curvature, found.precision)
         excess = ((root @ score @ root).abs() / _LONGEST_STEP - 1).clamp(min=0) * ~is_free
         if excess.max() < 0.5:
             break
@@ -249,7 +256,8 @@ def without_fold(found: Estimate, likelihood: Likelihood, fold: int) -> Estimate
     """The mode without one fold of the tasks, by a Newton step."""
     own = likelihood.select((likelihood.folds == fold)[likelihood.tasks.owners])
     score = -own.score(found.mode)[1]
-    root = _damped(found.curvature - found.information[fold], score[0], likelihood.is_mean)
+    others = found.information[torch.arange(len(found.information)) != fold]
+    root = _damped(found._replace(information=others), score[0], likelihood.is_mean)
     return found._replace(mode=found.mode + score @ root.T @ root)
 
 
@@ -258,7 +266,7 @@ def moved_to(found: Estimate, likelihood: Likelihood, groups: Groups) -> Estimat
     found = found._replace(information=likelihood.information(found.mode))
     found = found._replace(precision=_rescaled(found, likelihood, groups))
     score = _Posterior.under(likelihood, found.precision).score(found.mode)[1]
-    root = _damped(found.curvature, score[0], likelihood.is_mean)
+    root = _damped(found, score[0], likelihood.is_mean)
     return found._replace(mode=found.mode + score @ root.T @ root)
 
 
@@ -276,18 +284,19 @@ def _rescaled(found: Estimate, likelihood: Likelihood, groups: Groups) -> Tensor
         return np.bincount(terms, values.cpu()[is_learned].numpy())
 
     own = totals(precision) / np.bincount(terms)
+    step, boost = np.zeros_like(own), np.ones_like(own)
     for _ in range(_FIXED_POINT_STEPS):
-        root = root_of_inverse(information + precision.diag())
+        root = _root(information + precision.diag(), precision)
         mean, variance = root @ pull @ root, root.square().sum(0)
         counts, squares = totals((1 - precision * variance).clamp(min=0)), totals(mean.square())
         typical = ((np.bincount(kinds, own) + 1) / (np.bincount(kinds) + 1))[kinds]
-        own, before = (
-            ((counts + _SHARING) / (squares + _SHARING / typical)).clip(
-                groups.least, _MOST_PRECISION
-            ),
-            own,
-        )
-        if np.allclose(own, before, rtol=0.05, atol=0):
+        wanted = (counts + _SHARING) / (squares + _SHARING / typical)
+        step, before = np.log(wanted.clip(groups.least, _MOST_PRECISION) / own), step
+        if np.abs(step).max(initial=0) < _SCALES_TOLERANCE:
             break
+        # Where two terms can stand in for each other, plain steps crawl.
+        boost = np.where(step * before > 0, 1.5 * boost, 1).clip(max=8)
+        longer = np.sign(step) * np.maximum(np.abs(step), np.abs(boost * step).clip(max=0.5))
+        own = (own * np.exp(longer)).clip(groups.least, _MOST_PRECISION)
         precision[is_learned] = torch.from_numpy(own[terms]).to(precision)
     return precision

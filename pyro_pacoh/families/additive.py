@@ -113,7 +113,8 @@ class Serial(Kernel):
             Generators.of_matern(time, smooth_rate, is_smooth=True).scaled(smooth),
             Generators.of_walk(time).scaled(walk),
         ]
-        return Generators.of_sum(parts)
+        found = Generators.of_sum(parts)
+        return found if self.clock else found and found._replace(position=self.position)
 
     def _elapsed(self, values: Tree, points: Points) -> Tensor:
         time = points.x[..., self.position] - self.start

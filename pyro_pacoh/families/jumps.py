@@ -165,6 +165,11 @@ class Jumps(Model):
 
     def inspect(self, tasks: Tasks) -> DataSpec:
         schema = tasks.schema
+        if type(self).prior is not Jumps.prior or type(self).likelihood is not Jumps.likelihood:
+            raise ModelError(
+                "The filter of Jumps is written for its own prior and likelihood. Put changed ones "
+                "in a MetaModel, or override chain or hyper_prior."
+            )
         if schema.y_shape or schema.classes or schema.image_shape:
             raise ModelError("Jumps takes rows of a table with one real target. Use GP or BNN.")
         if self.position >= tasks.x.shape[1]:

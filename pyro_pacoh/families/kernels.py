@@ -277,6 +277,7 @@ class _Wrapper(Kernel):
 
     def generators(self, values: Tree, points: Points) -> Generators | None:
         found = self.kernel.generators(values, points._replace(x=self.inputs(values, points)))
+        found = found and found._replace(position=None)  # it counted other inputs
         amplitude = self.amplitude(values, points)
         return found if found is None or amplitude is None else found.scaled(amplitude)
 

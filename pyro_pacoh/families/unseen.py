@@ -13,6 +13,8 @@ from ..model.gaussian.semiseparable import Generators
 from ..parts import Points, Tree
 from .kernels import Featured, Kernel, both
 
+_FADING = 5.0  # so that the shocks of two dates are all but independent
+
 
 @dataclass(frozen=True)
 class Future(Kernel):
@@ -40,7 +42,7 @@ class Future(Kernel):
         # The integral, over the slope's steps up to the earlier time, of their effects at both.
         near, faded = (gap / -self.memory).exp(), -(earlier / -self.memory).expm1()
         trend = earlier - self.memory * faded * (1 + near * faded / 2)
-        shocks = (1 - gap / self.step).relu() * (s / self.step).clamp(max=1)
+        shocks = (gap * (-_FADING / self.step)).exp() * (s / self.step).clamp(max=1)
         return (
             self.walk**2 * earlier
             + (self.trend * self.memory) ** 2 * trend
@@ -48,8 +50,14 @@ class Future(Kernel):
         )
 
     def generators(self, values: Tree, points: Points) -> Generators | None:
-        time = points.x[..., self.position, None]
-        return None if (time > self.last).any() else Generators.of_features(torch.zeros_like(time))
+        time = points.x[..., self.position]
+        since, one = (time - self.last).relu(), torch.ones_like(time)
+        faded, size = -(since / -self.memory).expm1(), (self.trend * self.memory) ** 2
+        shocks = self.shocks * (since / self.step).clamp(max=1)
+        lasting = self.walk**2 * since + size * (since - self.memory * faded)
+        earlier = torch.stack([faded.square() * (size * self.memory / -2), shocks, lasting], -1)
+        rates = time.new_tensor([1 / self.memory, _FADING / self.step])
+        return Generators(torch.stack([one, shocks, one], -1), earlier, rates, time, self.position)
 
 
 @dataclass(frozen=True)

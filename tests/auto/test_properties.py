@@ -8,6 +8,7 @@ from scipy import stats
 
 import pyro_pacoh as pacoh
 from pyro_pacoh.families.softplus import SoftplusNegativeBinomial
+from pyro_pacoh.model.gaussian import processes
 from tests.auto.tables import fit, panel, tasks_of
 
 # Errors of an expected nature are set aside by a second warning, after one that names them.
@@ -114,3 +115,13 @@ def test_counts_under_a_softplus_are_negative_binomial():
     np.testing.assert_allclose(
         likelihood.unwarped(values, likelihood.peak(values, y)[0]).mean, y + 0.5, rtol=1e-5
     )
+
+
+def test_a_long_context_that_runs_into_the_future_is_filtered_exactly(monkeypatch):
+    posterior, rng = fit(tasks_of(growth(12, 0.3), x=["day"])), np.random.default_rng(0)
+    day = rng.uniform(-1, 12, 300)
+    y = 0.5 * day + rng.normal(0, 0.3, 300)
+    found = posterior.adapt(day, y).predict([3.0, 13.0])
+    monkeypatch.setattr(processes, "MOST_POINTS_UNFILTERED", 1000)
+    expected = posterior.adapt(day, y).predict([3.0, 13.0])
+    pd.testing.assert_frame_equal(found.to_frame(), expected.to_frame(), rtol=1e-6)

@@ -61,3 +61,12 @@ def test_auto_prefers_the_member_and_keeps_a_level(tmp_path):
     assert posterior.weights.idxmax() == "jumps"
     prediction = posterior.adapt([0, 1, 2, 3], [-1.0, 0.7, 0.7, 0.7]).predict([4])
     assert prediction.quantile(0.5) == pytest.approx([0.7], abs=0.02)
+
+
+def test_a_changed_likelihood_is_not_ignored():
+    class Changed(Jumps):
+        def likelihood(self, hypothesis, x, y=None):
+            return super().likelihood(hypothesis, x, y)
+
+    with pytest.raises(pacoh.ModelError, match="MetaModel"):
+        Changed().bind(tasks_of(staying))

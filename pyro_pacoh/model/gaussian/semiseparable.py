@@ -21,12 +21,14 @@ class Generators(NamedTuple):
         later, earlier: (..., m, rank).
         rates: those of the first terms. The others do not fade.
         time: (..., m), or None if the order of the rows does not matter.
+        position: that of the input which `time` is, but for a shift; if it is one.
     """
 
     later: Tensor
     earlier: Tensor
     rates: Tensor
     time: Tensor | None = None
+    position: int | None = None
 
     @classmethod
     def of_features(cls, features: Tensor) -> Self:
@@ -53,8 +55,10 @@ class Generators(NamedTuple):
     def of_sum(cls, terms: Sequence["Generators | None"]) -> Self | None:
         """None unless all terms have generators, and those that need a time have the same one."""
         known = [term for term in terms if term is not None]
-        times = [term.time for term in known if term.time is not None]
-        if len(known) < len(terms) or any(time is not times[0] for time in times):
+        timed = [term for term in known if term.time is not None]
+        time, position = (timed[0].time, timed[0].position) if timed else (None, None)
+        is_one_input = position is not None and all(term.position == position for term in timed)
+        if len(known) < len(terms) or not (is_one_input or all(t.time is time for t in timed)):
             return None
         shape = torch.broadcast_shapes(*(term.later.shape[:-1] for term in known))
 
@@ -64,7 +68,7 @@ class Generators(NamedTuple):
             return torch.cat([fading for fading, _ in split] + [rest for _, rest in split], -1)
 
         later, earlier = joined([t.later for t in known]), joined([t.earlier for t in known])
-        return cls(later, earlier, torch.cat([t.rates for t in known]), next(iter(times), None))
+        return cls(later, earlier, torch.cat([t.rates for t in known]), time, position)
 
     def scaled(self, amplitude: Tensor) -> Self:
         """Those of the function times an `amplitude`, which may differ between rows, (..., m)."""
