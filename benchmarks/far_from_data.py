@@ -11,7 +11,7 @@ import pyro_pacoh as pacoh
 SINUSOID = pacoh.datasets.Sinusoid()
 MODELS = {
     "GP": pacoh.GP(),
-    "GP.essay": pacoh.GP.essay(),
+    "GP.essay": pacoh.GP.essay(1),
     "MLL-GP": pacoh.baselines.MLL(),
     "F-PACOH": pacoh.FPACOH(domain=(-5, 5)),
 }

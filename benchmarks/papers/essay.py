@@ -28,7 +28,7 @@ LEARNERS = {
         "objective": pacoh.MAML(pacoh.Descent(3, 1.0)),
         "batch_size": 10,
     },
-    "`GP.essay()`, MAP": {"model": pacoh.GP.essay(), "method": "map"},
+    "`GP.essay(1)`, MAP": {"model": pacoh.GP.essay(1), "method": "map"},
     "`BNN.essay()`": {"model": pacoh.BNN.essay()},
     "`GP()`": {"model": pacoh.GP(), "steps": 500},
     "`BNN()`": {"model": pacoh.BNN()},

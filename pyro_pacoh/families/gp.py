@@ -189,11 +189,12 @@ class GP(GaussianPrior):
         return GP(mean, kernel, **(_PLAIN | options))
 
     @staticmethod
-    def essay(scale: float = 1.0) -> "GP":
+    def essay(scale: float = 3.0) -> "GP":
         """PACOH-GP as published, with λ = n and β = m.
 
         The mean and the features ψ are two 4 × 32 tanh networks, k = ½ exp(−‖ψ(x) − ψ(x′)‖²), and
-        all weights, biases and the log noise have the hyper-prior N(0, scale²).
+        all weights, biases and the log noise have the hyper-prior N(0, scale²). The paper tunes
+        the scale. At λ = n the tasks weigh little, so a narrower hyper-prior underfits.
         """
         check_positive("scale", scale)
         network, half = Network((32,) * 4, spherical=scale), math.sqrt(0.5)
