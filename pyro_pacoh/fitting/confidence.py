@@ -17,21 +17,23 @@ _MOST_POINTS, _MOST_OF_A_CLASS = 1000, 6
 
 
 def with_best_adaptation(fit: Fit, validation: Tasks | Episodes | None) -> Fit:
-    """Try the model's bolder adaptations in turn, for as long as the log probability rises.
+    """Try the model's or the objective's other adaptations, while the log probability rises.
 
     They are scored on the validation episodes, or else on some of the training tasks.
     """
     model, best = fit.model, replace(fit, chosen_adaptation=None)
     tasks = cast(Tasks, fit.tasks)
     with isolated(0):
-        bolder = model.adaptation_candidates(tasks)
-        if not bolder or best.adaptation(None) != model.default_adaptation():
-            return best
+        candidates = fit.objective.adaptation_candidates()
+        if best.adaptation(None) == model.default_adaptation():
+            candidates = model.adaptation_candidates(tasks)
+    if not candidates:
+        return best
     episodes = cast(Episodes, validation or _halved(tasks))
     if not fit.is_finished or not episodes.query.sizes.any():
         return best
     score = evaluate(Posterior.of(best), episodes).goodness
-    for adaptation in bolder:
+    for adaptation in candidates:
         trial = replace(fit, chosen_adaptation=adaptation)
         previous, score = score, evaluate(Posterior.of(trial), episodes).goodness
         if not score > previous:

@@ -80,6 +80,10 @@ class Objective(Settings, ABC, Generic[Trained]):
         """How a new task is learned, unless the user asks otherwise."""
         return model.default_adaptation()
 
+    def adaptation_candidates(self) -> list[TaskSolver]:
+        """What a finished fit tries in turn, in place of the objective's own `adaptation`."""
+        return []
+
     def power(self, temperatures: Temperatures) -> float:
         """The power of a new task's likelihood."""
         return temperatures.power

@@ -62,5 +62,5 @@ def check_has_weights(model: Model, tasks: Tasks, user: str) -> None:
     if len(sizes) > 1:
         raise ModelError(
             f"{user} adapts a task's weights, and a {type(model).__name__} has none. Use BNN() or "
-            'Linear(), or objective="pacoh" or, with Gaussian noise, "pacmaml".'
+            'Linear(), or objective="pacoh" or, for GP() with Gaussian noise, "pacmaml".'
         )

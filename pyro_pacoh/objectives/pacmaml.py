@@ -127,6 +127,12 @@ class PACMAML(Objective):
     def adaptation(self, model: Model) -> TaskSolver:
         return self.estimator if isinstance(self.estimator, HeadMode) else super().adaptation(model)
 
+    def adaptation_candidates(self) -> list[TaskSolver]:
+        if not isinstance(self.estimator, HeadMode):
+            return []
+        # Classes that overlap need less confidence than the features can learn to give.
+        return [HeadMode(self.estimator.power / 8**k) for k in range(1, 8)]
+
     def power(self, temperatures: Temperatures) -> float:
         return self.alpha / self.subsets.size if self.alpha and self.subsets.size else 1.0
 

@@ -245,6 +245,11 @@ class Pretraining(PointMass):
 
     def complete(self, model: Model, tasks: Tasks, context_size: int | None) -> Self:
         Objective.complete(self, model, tasks, context_size)
+        if "classes" in tasks.task_extras:
+            raise InputError(
+                "Pretraining learns one set of weights for all tasks, but few_shot_tasks numbers "
+                'the classes at random, so it would stay at chance. Use "pacmaml" or "maml".'
+            )
         return super().complete(model, tasks, None)
 
     def _minus_loss(self, inner: InnerLoop) -> Tensor:

@@ -61,3 +61,19 @@ def test_the_choice_is_saved_and_a_file_without_one_keeps_the_full_posterior(tig
     ) == tight.leading_fit.adaptation(None)
     released = pacoh.load(FOLDER / "v1-images.pacoh")
     assert released.leading_fit.adaptation(None) == pacoh.LastLayer()
+
+
+def test_pacmaml_lowers_its_power_for_classes_that_overlap():
+    posterior = fitted(10.0, objective="pacmaml", steps=20)
+    chosen, trained = (
+        posterior.evaluate(episodes(10.0), method=way)
+        for way in (None, posterior.leading_fit.objective.estimator)
+    )
+    # What remains is due to the learned mean, which overfits these few points at any power.
+    assert chosen.pooled_calibration_error < trained.pooled_calibration_error / 2
+    assert chosen.log_density > trained.log_density + 1
+
+
+def test_pretraining_refuses_classes_that_are_numbered_at_random():
+    with pytest.raises(pacoh.InputError, match="at chance"):
+        fitted(0.6, objective="pretraining")
