@@ -141,7 +141,7 @@ class _RunGuide(Messenger):
             if message["is_observed"]:
                 return
             fn = message["fn"]
-            message["value"] = fn() if is_deterministic(message) else distributions.draw(fn)
+            message["value"] = fn() if is_deterministic(message) else distributions.rsample(fn)
             self.sites[message["name"]] = Site.of(message)
             if message["infer"].get("is_auxiliary"):
                 self.auxiliary.append(message["name"])

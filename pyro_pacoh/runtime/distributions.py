@@ -157,6 +157,38 @@ def draw(fn: Distribution) -> Tensor:
         ) from None
 
 
+def rsample(fn: Distribution) -> Tensor:
+    """`draw` with a gradient under `vmap`, also for all that is made of Gamma draws."""
+    with _ImplicitGamma():
+        if type(base(fn)) not in (dist.Beta, dist.Dirichlet):
+            return draw(fn)
+        inner: Any = base(fn).expand(element_shape(fn))
+        if isinstance(inner, dist.Beta):
+            return _dirichlet(torch.stack([inner.concentration1, inner.concentration0], -1))[..., 0]
+        return _dirichlet(inner.concentration)
+
+
+def _dirichlet(concentration: Tensor) -> Tensor:
+    gammas = draw(dist.Gamma(concentration.double(), 1.0, validate_args=False))
+    shares, limits = gammas / gammas.sum(-1, keepdim=True), torch.finfo(concentration.dtype)
+    return shares.to(concentration).clamp(limits.tiny, 1 - limits.eps)
+
+
+class _ImplicitGamma(TorchFunctionMode):
+    """Rows cannot share a rejection sampler's noise, so it runs outside `vmap`, with its slope."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") != "_standard_gamma" or not is_batching():
+            return func(*args, **(kwargs or {}))
+
+        def with_slope(concentration: Tensor) -> tuple[Tensor, Tensor]:
+            value = func(concentration := concentration.detach().requires_grad_())
+            return value, torch.autograd.grad(value.sum(), concentration)[0]
+
+        value, slope = outside_vmap(with_slope, batched(args[0]))
+        return value + slope * (args[0] - args[0].detach())
+
+
 def has_batched_rsample(fn: Distribution) -> bool:
     """Whether gradients flow through `draw` under `vmap`."""
     return fn.has_rsample and type(base(fn)) not in _UNBATCHED_SAMPLERS

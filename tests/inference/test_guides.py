@@ -226,3 +226,48 @@ def loc():
 def test_mistakes_in_a_guide(guide, message):
     with pytest.raises(pacoh.ModelError, match=message):
         infer(positive, guide)
+
+
+def test_a_guide_of_betas_and_dirichlets_finds_the_conjugate_posterior():
+    """torch's own sampler of these has no gradient under vmap."""
+    counts = torch.tensor([12.0, 6.0, 2.0])
+
+    def model():
+        share = pyro.sample("share", dist.Beta(2.0, 2.0))
+        shares = pyro.sample("shares", dist.Dirichlet(torch.ones(3)))
+        pyro.sample("heads", dist.Binomial(20, share), obs=torch.tensor(14.0))
+        pyro.factor("rolls", counts @ shares.log())
+
+    def guide():
+        found = pyro.param("found", torch.full([5], 3.0), constraint=constraints.positive)
+        pyro.sample("share", dist.Beta(found[0], found[1]))
+        pyro.sample("shares", dist.Dirichlet(found[2:]))
+
+    draws = infer(model, pacoh.Guide(guide, samples=128), steps=300).sample(4000, seed=0)
+    truths = {"share": dist.Beta(16.0, 8.0), "shares": dist.Dirichlet(1 + counts)}
+    for name, exact in truths.items():
+        np.testing.assert_allclose(draws[name].mean(0), exact.mean, atol=0.01)
+        np.testing.assert_allclose(draws[name].std(0), exact.stddev, rtol=0.06)
+
+
+def test_a_gamma_guide_finds_a_tasks_conjugate_posterior():
+    def likelihood(rate, x, y=None):
+        with pyro.plate("points", len(x)):
+            return pyro.sample("y", dist.Poisson(rate), obs=y)
+
+    def guide(phi):
+        mean = pyro.param("mean", phi["level"], constraint=constraints.positive)
+        count = pyro.param("count", torch.tensor(4.0), constraint=constraints.positive)
+        pyro.sample("rate", dist.Gamma(count, count / mean))
+
+    model = pacoh.MetaModel(
+        lambda: pyro.sample("level", dist.LogNormal(1.0, 0.01)),
+        lambda level: pyro.sample("rate", dist.Gamma(4.0, 4.0 / level)),
+        likelihood,
+    )
+    tasks = pacoh.Tasks.from_arrays([([0, 1], [7, 9]), ([0, 1], [2, 1])])
+    posterior = pacoh.fit(model, tasks, "laplace", seed=0, progress=False)
+    rate = posterior.adapt(*tasks[0], method=guide).sample(4000, seed=0)["rate"]
+    exact = dist.Gamma(4.0 + 16, 4 / np.e + 2)
+    assert float(rate.mean()) == pytest.approx(exact.mean.item(), rel=0.03)
+    assert float(rate.std()) == pytest.approx(exact.stddev.item(), rel=0.1)
