@@ -1,7 +1,5 @@
 """A mechanistic curve: a new patient's theophylline level from three blood samples."""
 
-from pathlib import Path
-
 import matplotlib.pyplot as plt
 import pyro
 import pyro.distributions as dist
@@ -46,21 +44,19 @@ def read_tasks():
     return pacoh.Tasks.from_frame(table, task="Subject", x="Time", y="conc", covariates="Dose")
 
 
-def run(steps=150, folds=3):
+def run(**options):
     tasks = read_tasks()
-    posterior = pacoh.fit(model, tasks[:-1], steps=steps, seed=0)
-    print(posterior.summary())
+    posterior = pacoh.fit(model, tasks[:-1], seed=0, **options)
 
     new, taken = tasks[-1], [2, 5, 8]
     adapted = posterior.adapt(new.x[taken], new.y[taken], covariates=new.covariates)
-    print(adapted.summary())
+    print("The population", posterior.summary().round(2), sep="\n")
+    print("\nThe new patient", adapted.summary().round(2), sep="\n")
     axes = pacoh.plots.prediction(adapted)
     axes.plot(new.x, new.y, "x", color="black")
-
-    candidates = {"Linear()": pacoh.Linear(), "this model": model}
-    return pacoh.compare(candidates, tasks, folds=folds, context_size=3, steps=steps)
+    return posterior
 
 
 if __name__ == "__main__":
-    print(run())
-    plt.savefig(Path(__file__).with_name("picture.png"), dpi=80)
+    run()
+    plt.show()

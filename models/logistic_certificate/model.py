@@ -1,7 +1,5 @@
 """A guarantee: at most how often will a classifier err on a task that nobody has seen?"""
 
-from pathlib import Path
-
 import matplotlib.pyplot as plt
 import pandas as pd
 import pyro
@@ -26,27 +24,30 @@ def likelihood(w, x, y=None):
 model = pacoh.MetaModel(hyper_prior, prior, likelihood)
 
 
-def run(counts=(64, 256, 1024), steps=150, test_tasks=500):
-    environment, loss, rows = pacoh.datasets.Logistic(), pacoh.bounds.zero_one(), {}
-    episodes = environment.episodes(test_tasks, context_size=4, query_size=20)
+def read_tasks(count=64):
+    return pacoh.datasets.Logistic().tasks(count)
+
+
+def run(counts=(64, 256, 1024), steps=150):
+    episodes = pacoh.datasets.Logistic().episodes(500, context_size=4, query_size=20)
+    loss, rows = pacoh.bounds.zero_one(), {}
     for n in counts:
-        # A certificate on the training tasks needs the density of 𝒬, which VI has.
-        posterior = pacoh.fit(model, environment.tasks(n), "vi", steps=steps, seed=0)
+        # A certificate on the training tasks needs the hyper-posterior's density, which VI has.
+        posterior = pacoh.fit(model, read_tasks(n), "vi", steps=steps, seed=0)
         certificate = posterior.certify(loss=loss, context_size=4, delta=0.1, seed=0)
         rows[n] = {
             "papers' bound": posterior.bound(loss=loss, delta=0.1, seed=0).bound,
             "certificate": certificate.bound,
             "error on new tasks": 1 - posterior.evaluate(episodes).accuracy,
-            "guessing": 0.5,
         }
-    print(certificate.sentence)
-
     table = pd.DataFrame(rows).T.rename_axis("training tasks")
-    table.plot(marker="o", logx=True, ylim=0, ylabel="error rate", figsize=(6.4, 3.8))
-    plt.tight_layout()
-    return table
+    print(table.round(3), certificate.sentence, sep="\n\n")
+
+    _, axes = plt.subplots(figsize=(6.4, 3.6), layout="constrained")
+    table.plot(marker="o", logx=True, ylim=0, ylabel="error rate", ax=axes)
+    return posterior, table
 
 
 if __name__ == "__main__":
-    print(run().round(3).to_string())
-    plt.savefig(Path(__file__).with_name("picture.png"), dpi=80)
+    run()
+    plt.show()

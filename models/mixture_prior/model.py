@@ -1,7 +1,5 @@
 """A mixture over kinds of task: patients who recover, stay ill or relapse, and none in between."""
 
-from pathlib import Path
-
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -15,10 +13,10 @@ KINDS = 3
 
 
 def hyper_prior():
-    typical, doubt = torch.tensor([6.0, 0.0, 0.0]), torch.tensor([1.0, 2.0, 2.0])
+    typical, scale = torch.tensor([6.0, 0.0, 0.0]), torch.tensor([1.0, 2.0, 2.0])
     return (
         pyro.sample("shares", dist.Dirichlet(torch.full([KINDS], 5.0))),
-        pyro.sample("centers", dist.Normal(typical, doubt).expand([KINDS, 3]).to_event(2)),
+        pyro.sample("centers", dist.Normal(typical, scale).expand([KINDS, 3]).to_event(2)),
         pyro.sample("spread", dist.LogNormal(-1.0, 0.5)),
         pyro.sample("noise", dist.LogNormal(-1.0, 0.5)),
     )
@@ -53,13 +51,17 @@ class Patients(pacoh.datasets.Environment):
         return x, rng.normal(w[:, :1] + np.einsum("nmd,nd->nm", x, w[:, 1:]), 0.3)
 
 
-def run(steps=400, test_tasks=300):
-    tasks = Patients().tasks(150, 6)
+def read_tasks():
+    return Patients().tasks(150, 6)
+
+
+def run(**options):
+    tasks, episodes = read_tasks(), Patients().episodes(300, context_size=1, query_size=10)
     fits = {
-        "Linear()": pacoh.fit(pacoh.Linear(), tasks, seed=0),
-        "mixture": pacoh.fit(model, tasks, "map", steps=steps, seed=0),
+        "mixture prior": pacoh.fit(model, tasks, "map", seed=0, **options),
+        "Gaussian prior": pacoh.fit(pacoh.Linear(), tasks, "map", seed=0, **options),
     }
-    print(fits["mixture"].summary())
+    print(pd.DataFrame({name: dict(fit.evaluate(episodes)) for name, fit in fits.items()}).round(2))
 
     time, seen = np.linspace(0, 1, 30), (np.array([0.05]), [5.7])
     _, panels = plt.subplots(1, 2, figsize=(8, 3.2), sharey=True, layout="constrained")
@@ -68,11 +70,9 @@ def run(steps=400, test_tasks=300):
         axes.plot(time, draws.T, color="C0", alpha=0.3, linewidth=0.8)
         axes.plot(*seen, "ko")
         axes.set(title=name, xlabel="time", ylabel="score")
-
-    episodes = Patients().episodes(test_tasks, context_size=1, query_size=10)
-    return pd.DataFrame({name: dict(fit.evaluate(episodes)) for name, fit in fits.items()}).T
+    return fits["mixture prior"]
 
 
 if __name__ == "__main__":
-    print(run().round(3).to_string())
-    plt.savefig(Path(__file__).with_name("picture.png"), dpi=80)
+    run()
+    plt.show()

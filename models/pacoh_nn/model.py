@@ -1,8 +1,7 @@
-"""PACOH-NN as published, in plain Pyro: a learned Gaussian prior over a network's weights."""
+"""PACOH-NN as published: a learned Gaussian prior over a network's weights."""
 
 import math
 from itertools import pairwise
-from pathlib import Path
 
 import matplotlib.pyplot as plt
 import pandas as pd
@@ -46,10 +45,13 @@ def likelihood(hypothesis, x, y=None):
 model = pacoh.MetaModel(hyper_prior, prior, likelihood)
 
 
+def read_tasks():
+    return pacoh.datasets.Cauchy().tasks()
+
+
 def run(steps=1000, test_tasks=20):
-    environment = pacoh.datasets.Cauchy()
-    tasks, episodes = environment.tasks(), environment.episodes(test_tasks, query_size=50)
-    ours = pacoh.fit(
+    tasks, episodes = read_tasks(), pacoh.datasets.Cauchy().episodes(test_tasks, query_size=50)
+    posterior = pacoh.fit(
         model,
         tasks,
         pacoh.SVGD(particles=3, per_coordinate=False),
@@ -61,16 +63,16 @@ def run(steps=1000, test_tasks=20):
         scaling=pacoh.Scaling.learn(tasks),  # a MetaModel otherwise sees the data unscaled
         seed=0,
     )
-    fits = {
-        "this program": ours,
-        "BNN.essay()": pacoh.fit(pacoh.BNN.essay(), tasks, steps=steps, seed=0),
-        "vanilla BNN": pacoh.fit(pacoh.baselines.vanilla_bnn(), tasks, seed=0),
-    }
+    vanilla = pacoh.fit(pacoh.baselines.vanilla_bnn(), tasks, seed=0)
+    fits = {"PACOH-NN": posterior, "vanilla BNN": vanilla}
     svgd = pacoh.Optimised(pacoh.SVGD(particles=5, per_coordinate=False), steps=100)
-    pacoh.plots.prediction(ours.adapt(*episodes.context[0], method=svgd))
-    return pd.DataFrame({n: dict(fit.evaluate(episodes, method=svgd)) for n, fit in fits.items()}).T
+    table = pd.DataFrame({n: dict(fit.evaluate(episodes, method=svgd)) for n, fit in fits.items()})
+    print(table.round(2))
+
+    pacoh.plots.prediction(posterior.adapt(*episodes.context[0], method=svgd))
+    return table
 
 
 if __name__ == "__main__":
-    print(run().round(3).to_string())
-    plt.savefig(Path(__file__).with_name("picture.png"), dpi=80)
+    run()
+    plt.show()

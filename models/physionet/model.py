@@ -1,48 +1,55 @@
-"""Irregular time series: a patient's second day in intensive care, from the first."""
-
-from dataclasses import replace
-from pathlib import Path
+"""A Gaussian process for irregular series: a patient's second day in intensive care."""
 
 import matplotlib.pyplot as plt
 import numpy as np
-import pandas as pd
+import pyro
+import pyro.distributions as dist
 
 import pyro_pacoh as pacoh
-from pyro_pacoh import kernels, likelihoods, means
 
 
-def haematocrit(train):
-    """Clinical values drift and jump, so the kernel is an Ornstein-Uhlenbeck process's."""
-    kernel = kernels.Matern(0.5) + kernels.Constant()
-    return {"model": pacoh.GP(means.Linear(), kernel, log_noise=None)}
+def hyper_prior():
+    return {
+        "mean": pyro.sample("mean", dist.Normal(30.0, 10.0)),
+        "spread": pyro.sample("spread", dist.LogNormal(1.0, 1.0)),
+        "amplitude": pyro.sample("amplitude", dist.LogNormal(1.0, 1.0)),
+        "timescale": pyro.sample("timescale", dist.LogNormal(2.5, 1.0)),
+        "noise": pyro.sample("noise", dist.LogNormal(0.0, 1.0)),
+    }
 
 
-def coma_score(train, hours=160):
-    """The score is read without noise, and wanders from its last value back to the top, 15."""
-    units = pacoh.Scaling.learn(train)
-    units = replace(units, y_shift=units.y_shift.new_tensor(15.0))
-    decay = kernels.Matern(0.5, lengthscale=hours / units.x_scale.item(), amplitude=1.0, spread=0)
-    exact = likelihoods.Gaussian(noise=1e-4, spread=0)
-    model = pacoh.GP(means.Zero(), decay * kernels.Constant(3.0), exact, log_noise=None)
-    return {"model": model, "scaling": units}
+def prior(phi, x):
+    """A patient's own level, plus an Ornstein-Uhlenbeck process: values drift and jump."""
+    decay = (-(x - x.T).abs() / phi["timescale"]).exp()
+    kernel = phi["spread"] ** 2 + phi["amplitude"] ** 2 * decay
+    return pyro.sample("f", dist.MultivariateNormal(phi["mean"].expand(len(x)), kernel)), phi
 
 
-def run(variables=("GCS", "HCT"), steps=500):
-    scores = {}
-    _, panels = plt.subplots(1, 2, figsize=(8, 3.2), layout="constrained")
-    for variable, axes in zip(variables, panels, strict=False):
-        train, _, test = pacoh.datasets.physionet(variable)
-        options = coma_score(train) if variable == "GCS" else haematocrit(train)
-        posterior = pacoh.fit(tasks=train, steps=steps, seed=0, **options)
-        pacoh.plots.prediction(posterior.adapt(*test.context[0]), ax=axes).get_legend().remove()
-        axes.plot(*test.query[0], "x", color="black")
+def likelihood(patient, x, y=None):
+    f, phi = patient
+    with pyro.plate("hours", len(x)):
+        return pyro.sample("haematocrit", dist.Normal(f, phi["noise"]), obs=y)
 
-        errors = [(q.y - c.y[-1]).square().mean().sqrt() for c, q in zip(*test, strict=True)]
-        scores[f"{variable}, repeat the last value"] = {"rmse": np.mean(errors)}
-        scores[f"{variable}, this model"] = dict(posterior.evaluate(test))
-    return pd.DataFrame(scores).T
+
+model = pacoh.MetaModel(hyper_prior, prior, likelihood)
+
+
+def read_tasks():
+    return pacoh.datasets.physionet("HCT")[0]
+
+
+def run(**options):
+    training, _, test = pacoh.datasets.physionet("HCT")
+    posterior = pacoh.fit(model, training, seed=0, **options)
+    print(posterior.summary().round(2), posterior.evaluate(test), sep="\n\n")
+    errors = [(q.y - c.y[-1]).square().mean().sqrt() for c, q in zip(*test, strict=True)]
+    print(f"\nRepeating the last value has an RMSE of {np.mean(errors):.2f}.")
+
+    axes = pacoh.plots.prediction(posterior.adapt(*test.context[0]))
+    axes.plot(*test.query[0], "x", color="black")
+    return posterior
 
 
 if __name__ == "__main__":
-    print(run().round(3).to_string())
-    plt.savefig(Path(__file__).with_name("picture.png"), dpi=80)
+    run()
+    plt.show()
