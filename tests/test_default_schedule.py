@@ -37,8 +37,8 @@ def test_the_essays_schedule_is_the_published_one_for_any_data():
     assert {schedule(pacoh.BNN.essay(), count).steps for count in (20, 4000)} == {20_000}
 
 
-def test_a_default_fit_resumes_exactly_and_does_not_warn(tmp_path):
-    tasks, options = SINUSOID.tasks(), {"seed": 0, "progress": False}
+def test_a_default_schedule_resumes_exactly_and_does_not_warn(tmp_path):
+    tasks, options = SINUSOID.tasks(), {"method": "svgd", "seed": 0, "progress": False}
     with warnings.catch_warnings(action="error"):
         whole = pacoh.fit(pacoh.Linear(), tasks, **options)
     pacoh.fit(pacoh.Linear(), tasks, stop_after=70, **options).save(tmp_path / "half.pacoh")

@@ -108,7 +108,7 @@ class Formula:
             for each in reading.inputs
             if each.distinct and not each.is_covariate
         ]
-        return found + [Beyond(*zip(*ranges, strict=True))] * bool(ranges)
+        return [*found, Beyond(*zip(*ranges, strict=True))] if ranges else found
 
 
 def mixed(reading: Reading) -> Formula:

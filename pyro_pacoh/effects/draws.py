@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..diagnostics.known_tasks import training_tasks
-from ..fitting.quality import whole_target
+from ..fitting.quality import has_smooth_density, whole_target
 from ..inference import quality
 from ..inference.approximation import Approximation
 from ..inference.corrected import CorrectedLaplace
@@ -56,7 +56,9 @@ def hyper_posterior_draws(posterior: Fit) -> Draws:
 
         method = usual.method(target.size)
         found = chain if is_done else run(method if method.stops_itself else LowRankLaplace())
-        if quality.not_gaussian(found) and usual.affords_a_sampler:
+        # `save` comes here too, so a sampler must be quick.
+        is_quick = posterior.model.is_exact and has_smooth_density(posterior.objective)
+        if quality.not_gaussian(found) and is_quick and usual.affords_a_sampler:
             found = run(NUTS())
             notes = [_UNMIXED] * bool(quality.unmixed([found], schedule))
         else:

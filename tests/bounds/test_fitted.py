@@ -212,7 +212,7 @@ class Scaled(pacoh.MetaModel):
 
 class Peeking(pacoh.MetaModel):
     def inspect(self, tasks):
-        return super().inspect(tasks) | {"noise level": float(tasks.y.std())}
+        return super().inspect(tasks).with_statistics(noise=float(tasks.y.std()))
 
 
 def variant(kind):
@@ -230,7 +230,7 @@ def test_what_was_learned_from_the_certified_tasks_is_refused():
         fixed.certify(FRESH, loss=OFF)
     with pytest.raises(InputError, match="scaling was learned from them"):
         fit(FRESH[:20], scaling=learn(FRESH)).certify(FRESH[20:], loss=OFF)
-    with pytest.raises(ModelError, match="took 'noise level'"):
+    with pytest.raises(ModelError, match="took 'noise'"):
         fit(method="vi", model=variant(Peeking)).certify(loss=OFF)
 
 

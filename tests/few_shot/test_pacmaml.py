@@ -127,9 +127,11 @@ def _ready_terms(model, tasks, objective, jitter=0.3):
 
 @pytest.mark.parametrize("model", [pacoh.Linear(), pacoh.Linear(task_scale=True)], ids=repr)
 def test_the_closed_form_of_linear_agrees_with_sampling_from_its_pyro_code(model):
+    # A task's scale has heavier tails than a Gaussian proposal. Draws from the prior cover them.
+    sampler = pacoh.ImportanceSampling(*((500_000, 2) if model.task_scale else (100_000,)))
     exact, sampled = (
         _ready_terms(model, TASKS, PACMAML(estimator, FirstPoints(CONTEXT), 1.5))[2:]
-        for estimator in (pacoh.Exact(), pacoh.ImportanceSampling(100_000))
+        for estimator in (pacoh.Exact(), sampler)
     )
     torch.testing.assert_close(sampled, exact, rtol=0.02, atol=0.05)
 

@@ -59,7 +59,7 @@ def test_a_mixture_prior_predicts_every_kind(size):
     before = log_evidence(center, x, y) if size else 0.0
     truth = [log_evidence(center, np.vstack([x, QUERY]), [*y, t]) - before for t in targets]
     queries = QUERY.repeat(len(targets), 0)
-    found = [posterior.adapt(x, y, seed=s).predict(queries).log_prob(targets) for s in range(12)]
+    found = [posterior.adapt(x, y, seed=s).predict(queries).log_prob(targets) for s in range(24)]
     assert_near(found, truth)
 
 

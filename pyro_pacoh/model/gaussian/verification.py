@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from ...inference.target import frame_of
 from ...runtime.batching import over_rows
@@ -36,8 +37,9 @@ def small_batch(model: Program, tasks: Tasks) -> Batch:
     """A few rows of a few of the largest tasks, without padding."""
     chosen = np.resize(np.argsort(-tasks.sizes, kind="stable")[:_FEW_TASKS], _FEW_TASKS)
     size = int(tasks.sizes[chosen].min())
-    rows = torch.linspace(0, size - 1, min(size, _FEW_ROWS)).long().expand(len(chosen), -1)
-    return model.data.batch(tasks, chosen).take(points=rows.to(model.data.device))
+    rows = torch.linspace(0, size - 1, min(size, _FEW_ROWS)).long().to(model.data.device)
+    parts = [model.data.batch(tasks, [i]).take(points=rows[None]) for i in chosen]
+    return tree_map(lambda *each: torch.cat(each), *parts)
 
 
 def varied_batches(model: Program, tasks: Tasks) -> list[Batch]:
