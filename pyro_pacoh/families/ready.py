@@ -39,7 +39,7 @@ class _Changed(MetaModel):
         self._code = _Returned(model.hyper_prior, model.prior, model.likelihood)
 
     def hyper_prior(self) -> Sites:
-        return self._code.hyper_prior()  # type: ignore[func-returns-value, return-value]
+        return self._code.hyper_prior()  # type: ignore[return-value]
 
     def attach(self, data: DataSpec) -> Self:
         model = super().attach(data)

@@ -61,7 +61,7 @@ class Statistics:
 
     def flattened(self) -> dict[str, Any]:
         """Those that are filled in, with the entries of a mapping as "field/key"."""
-        found = {}
+        found: dict[str, Any] = {}
         for each in fields(self):
             value = getattr(self, each.name)
             if isinstance(value, Mapping):

@@ -320,7 +320,8 @@ class BNN(LatentFunction):
             raise ModelError("BNN cannot append covariates to images. Add them as channels.")
         if not self._input_shape[0]:
             raise ModelError("BNN needs an input or a covariate that is not pooled. Use Linear.")
-        found = first_look(self.response, tasks) | survey_tasks(tasks, self.data, self.observation)
+        found: dict[str, Any] = survey_tasks(tasks, self.data, self.observation)
+        found |= first_look(self.response, tasks)
         network, _ = self._build(Trend.among(Statistics(**found)))
         return found | {"network_state": network.to(**self.data.like).state_dict()}
 

@@ -9,7 +9,7 @@ inputs be noisy, which keeps a spike in x from steering a task's weights.
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import pyro
 import pyro.distributions as dist
@@ -56,11 +56,11 @@ class Response:
         noise = learned.pop("noise", None)
         sites = {f"likelihood.{name}": fn.expand((self.outputs,)) for name, fn in learned.items()}
         if isinstance(noise, dist.LogNormal):
-            centre = noise.loc + self.data.statistics.residual.log()
+            centre = noise.loc + cast(Tensor, self.data.statistics.residual).log()
             sites["noise.loc"] = dist.Normal(centre, noise.scale)
             spread = torch.full_like(centre, math.log(_SPREAD))
             sites["noise.log_scale"] = dist.Normal(spread, _SPREAD_SD)
-            if self.varying_noise and (size := len(self.data.statistics.whitening)):
+            if self.varying_noise and (size := len(self._whitening)):
                 scale = torch.tensor([size**-0.5] * size + [1.0]).to(centre) * _SLOPE_SD
                 sites["noise.slopes"] = dist.Normal(centre.new_zeros(self.outputs, 1), scale)
         return {name: fn.to_event() for name, fn in sites.items()}
@@ -76,8 +76,12 @@ class Response:
         """The logarithm of the noise's factor at x, (..., m, C), if it has one."""
         if "noise.slopes" not in phi:
             return None
-        distance = (x @ self.data.statistics.whitening).square().mean(-1, keepdim=True)
+        distance = (x @ self._whitening).square().mean(-1, keepdim=True)
         return torch.cat([x.tanh(), ((1 + distance) / 2).log()], -1) @ phi["noise.slopes"].T
+
+    @property
+    def _whitening(self) -> Tensor:
+        return cast(Tensor, self.data.statistics.whitening)
 
     def constants(self, phi: Sites) -> Sites:
         """The likelihood's values other than the noise, each of shape (C,)."""

@@ -191,14 +191,15 @@ def with_levels(data: DataSpec, masks: Sequence[np.ndarray]) -> DataSpec:
         replace(column, levels=tuple(compress(column.levels, mask)))
         for column, mask in zip(data.schema.pooled, masks, strict=True)
     )
-    saved, pooled = {}, []
+    saved: dict[str, Tensor] = {}
+    pooled = []
     for i, column in saved_levels(data.statistics).items():
         if not masks[i].any():
             continue
         mask, parent = torch.from_numpy(masks[i]), column.parent
         parts = {
             name: (part[mask] if len(part) > 1 else part) if name in _ROWS else part[..., mask]
-            for name, part in zip(Levels._fields[:-2], column, strict=False)
+            for name, part in zip(Levels._fields, column[:-2], strict=False)
         }
         above = torch.from_numpy(masks[parent]).to(column.parents.device)
         if parent >= 0 and above[column.parents[mask]].all():
