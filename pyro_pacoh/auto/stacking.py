@@ -16,6 +16,9 @@ _UNSTRETCHED = 1
 
 _PRIOR_FORECASTS = 6.0  # a member that is about as good as the best wins so many beforehand
 _STRETCH_SD, _MOST_STRETCH = 0.15, 1.65
+# Variances from few tasks are unsure, and a Newton step does not quite forget one of them. Five
+# tasks get 16% more spread, and twenty 1%.
+_FEW_TASKS = 4.0
 _LEAST_WEIGHT = 0.03
 _WORST = 12.0  # no forecast counts as worse than the best by more than this log density
 
@@ -40,7 +43,8 @@ def stacked(
     values = logsumexp(scores, 0, weights[:, None, None]) @ counts - (logs / _STRETCH_SD) ** 2 / 2
     bend, slope, _ = np.polyfit(logs, values, 2)
     top = -slope / (2 * bend) if bend < 0 else logs[values.argmax()]
-    return weights, float(np.exp(np.clip(top, logs[0], np.log(_MOST_STRETCH))))
+    stretch = np.exp(np.clip(top, logs[0], np.log(_MOST_STRETCH)))
+    return weights, float(stretch * (1 + _FEW_TASKS / max(len(trial.folds), 3) ** 2))
 
 
 def average_scores(scores: np.ndarray, trial: Trial) -> np.ndarray:

@@ -99,11 +99,11 @@ def test_a_walk_that_tasks_share_widens_later_forecasts():
 def test_dates_bring_their_weekdays():
     frame = growth(16, 0.1).assign(id=lambda rows: rows["id"] // 4)
     frame["day"] = pd.Timestamp("2024-03-01") + pd.to_timedelta(np.arange(128) % 32, "D")
-    frame["y"] = frame["id"] + 2.0 * (frame["day"].dt.weekday == 6) - 3
+    frame["y"] = frame["id"] + 2.0 * (frame["day"].dt.day_of_week == 6) - 3
     frame["y"] += np.random.default_rng(0).normal(0, 0.1, 128)
     later = pd.DataFrame({"id": 0, "day": pd.date_range("2024-04-02", periods=7)})
     found = fit(tasks_of(frame, x=["day"]), ["periodic"]).predict(later)
-    np.testing.assert_allclose(found["mean"], 2.0 * (later["day"].dt.weekday == 6) - 3, atol=0.3)
+    np.testing.assert_allclose(found["mean"], 2.0 * (later["day"].dt.day_of_week == 6) - 3, atol=0.3)
 
 
 def test_counts_under_a_softplus_are_negative_binomial():
@@ -121,7 +121,7 @@ def test_a_long_context_that_runs_into_the_future_is_filtered_exactly(monkeypatc
     posterior, rng = fit(tasks_of(growth(12, 0.3), x=["day"])), np.random.default_rng(0)
     day = rng.uniform(-1, 12, 300)
     y = 0.5 * day + rng.normal(0, 0.3, 300)
-    found = posterior.adapt(day, y).predict([3.0, 13.0])
+    found = posterior.adapt(day, y).predict([3.0, 13.0]).to_frame()
     monkeypatch.setattr(processes, "MOST_POINTS_UNFILTERED", 1000)
-    expected = posterior.adapt(day, y).predict([3.0, 13.0])
-    pd.testing.assert_frame_equal(found.to_frame(), expected.to_frame(), rtol=1e-6)
+    expected = posterior.adapt(day, y).predict([3.0, 13.0]).to_frame()
+    pd.testing.assert_frame_equal(found, expected, rtol=1e-6)
