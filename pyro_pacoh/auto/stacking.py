@@ -15,6 +15,7 @@ STRETCHES = np.exp([-0.2, 0.0, 0.3])
 _UNSTRETCHED = 1
 
 _PRIOR_FORECASTS = 6.0  # a member that is about as good as the best wins so many beforehand
+_NEAR = 0.3  # a gap in the mean log density, beyond which that advantage fades
 _STRETCH_SD, _MOST_STRETCH = 0.15, 1.65
 # Variances from few tasks are unsure, and a Newton step does not quite forget one of them. Five
 # tasks get 16% more spread, and twenty 1%.
@@ -64,7 +65,7 @@ def _relative(scores: np.ndarray, trial: Trial) -> tuple[np.ndarray, np.ndarray,
 def _mixture(scores: np.ndarray, counts: np.ndarray, forecasts: float) -> np.ndarray:
     """The weights, by EM. Their prior keeps near equals together, whose average does best."""
     averages = scores @ counts / max(counts.sum(), 1e-300)
-    prior = forecasts * np.exp(averages - averages.max())
+    prior = forecasts * np.exp(-(((averages - averages.max()) / _NEAR) ** 2)) + 1e-9
     weights, densities = prior / prior.sum(), np.exp(scores)
     for _ in range(200):
         weights = weights * (densities @ (counts / (weights @ densities))) + prior

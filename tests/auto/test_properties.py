@@ -103,7 +103,9 @@ def test_dates_bring_their_weekdays():
     frame["y"] += np.random.default_rng(0).normal(0, 0.1, 128)
     later = pd.DataFrame({"id": 0, "day": pd.date_range("2024-04-02", periods=7)})
     found = fit(tasks_of(frame, x=["day"]), ["periodic"]).predict(later)
-    np.testing.assert_allclose(found["mean"], 2.0 * (later["day"].dt.day_of_week == 6) - 3, atol=0.3)
+    np.testing.assert_allclose(
+        found["mean"], 2.0 * (later["day"].dt.day_of_week == 6) - 3, atol=0.3
+    )
 
 
 def test_counts_under_a_softplus_are_negative_binomial():
