@@ -13,7 +13,7 @@ from ..model.gaussian.semiseparable import Generators
 from ..parts import Points, Tree
 from .kernels import Featured, Kernel, both
 
-_FADING = 5.0  # so that the shocks of two dates are all but independent
+_FADING = 20.0  # so that the shocks of two dates are all but independent
 
 
 @dataclass(frozen=True)
