@@ -20,6 +20,7 @@ DISCRETE = ("count", "binary", "ordinal", "classes")
 Bounds = tuple[float | None, float | None]
 
 _LEAST_BEND = 0.2
+_LARGE_COUNT = 100  # beyond it a rounded amount does as well, and predicts many times as fast
 _MOST_SCORES = 12  # each costs a hyper-parameter
 _COUNTS_ROOM, _AMOUNTS_ROOM = 30.0, 3.0  # how far above the data a link stays a logarithm
 _STANDARD_ERRORS, _FEWEST_TASKS_IN_A_PILE = 3.0, 3
@@ -136,7 +137,7 @@ def _kinds(tasks: Tasks, y: np.ndarray, given: str | None, bounds: Bounds | None
         "real": True,
         "positive": values[0] >= 0 and not may_be_negative,
         "proportion": is_open and values[0] >= 0 and values[-1] <= 1,
-        "count": is_whole and values[0] >= 0,
+        "count": is_whole and values[0] >= 0 and np.nanmedian(y) <= _LARGE_COUNT,
         "ordinal": is_whole and len(values) <= _MOST_SCORES and not (schema.y_shape or is_censored),
     }
     return [kind for kind, is_possible in possible.items() if is_possible]

@@ -38,6 +38,7 @@ def kinds(target):
             (-INF, INF),
         ),
         (RNG.choice(list("abc"), 240), "classes", (-INF, INF)),
+        (np.arange(240) ** 2 + 1, "real positive", (-INF, INF)),
     ],
 )
 def test_the_readings_of_a_target_and_its_bounds(y, expected, bounds):
