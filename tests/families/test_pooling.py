@@ -101,7 +101,8 @@ def test_particles_have_lmers_standard_error_of_a_school_level_effect():
 def test_a_binary_fit_has_glmers_spreads():
     roles = {"y": "passed", "pooled": ["item", "rater"]}
     tasks = pacoh.Tasks.from_frame(crossed(), task="pupil", x="t", **roles)
-    found = spreads(fit(replace(INTERCEPT, likelihood=pacoh.likelihoods.Bernoulli()), tasks))
+    model = replace(INTERCEPT, likelihood=pacoh.likelihoods.Bernoulli())
+    found = spreads(fit(model, tasks, "svgd"))
     found["pupil"] = found.pop("task")
     for name, expected in BINARY.items():
         assert found[name].mean() == pytest.approx(expected, abs=0.6 * found[name].std())
