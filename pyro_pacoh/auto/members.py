@@ -206,9 +206,7 @@ class Trainer:
         state = State(parameters, parameters[:0], parameters[:0], 1, tuning=parameters[:0])
         centre, spread = scales.prior.centre, scales.prior.spread / unit
         history = {"objective": [found.value]}
-        chain = Approximation(
-            model.hyper_prior, Laplace(hessian=False, narrow=False), state, centre, spread, history
-        )
+        chain = Approximation(model.hyper_prior, Laplace(), state, centre, spread, history)
         own, u = scales.sites[SITES["mean"]], mode.repeat(_PRIORS, 1)
         root = root_of_inverse(curvature[own, own])
         u[:, own] += balanced_noise(_PRIORS, len(root), u) @ root

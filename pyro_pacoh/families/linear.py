@@ -120,7 +120,8 @@ class Linear(GaussianPrior):
         if self.varying is True:
             return values["level"]
         is_shared = [i not in self.varying_positions for i in range(values["center"].shape[-1])]
-        return values["level"] + self._design(x) @ (values["center"] * x.new_tensor(is_shared)).t()
+        shared = values["center"] * torch.tensor(is_shared, dtype=x.dtype, device=x.device)
+        return values["level"] + self._design(x) @ shared.t()
 
     def _center(self, values: Tree, covariates: Tensor) -> Tensor:
         """The mean of w."""

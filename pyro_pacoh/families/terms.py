@@ -125,7 +125,7 @@ class Walk(Basis):
         return len(self.knots) - 1
 
     def __call__(self, x: Tensor) -> Tensor:
-        knots = x.new_tensor(self.knots)
+        knots = torch.tensor(self.knots, dtype=x.dtype, device=x.device)
         return _steps(x[..., self.position], knots) * knots.diff().sqrt()
 
 
@@ -142,7 +142,7 @@ class Trend(Basis):
         return len(self.knots) - 1
 
     def __call__(self, x: Tensor) -> Tensor:
-        knots = x.new_tensor(self.knots)
+        knots = torch.tensor(self.knots, dtype=x.dtype, device=x.device)
         since = (x[..., self.position, None] - (knots[1:] + knots[:-1]) / 2).relu()
         return (since / -self.memory).expm1() * (-self.memory * knots.diff().sqrt())
 
@@ -160,7 +160,9 @@ class Shocks(Basis):
 
     def __call__(self, x: Tensor) -> Tensor:
         k = self.knots
-        knots = x.new_tensor((2 * k[0] - k[1], *k, 2 * k[-1] - k[-2]))
+        knots = torch.tensor(
+            (2 * k[0] - k[1], *k, 2 * k[-1] - k[-2]), dtype=x.dtype, device=x.device
+        )
         return -_steps(x[..., self.position], knots).diff()
 
 
@@ -188,7 +190,9 @@ class Months(Basis):
     def __call__(self, x: Tensor) -> Tensor:
         # The margin keeps a local midnight in its day when the clocks change.
         day = (self.origin + self.unit * x[..., self.position, None] + 0.05) % _MONTH_STARTS[-1]
-        passed = (day >= x.new_tensor(_MONTH_STARTS[1:])).sum(-1, keepdim=True)
+        passed = (day >= torch.tensor(_MONTH_STARTS[1:], dtype=x.dtype, device=x.device)).sum(
+            -1, keepdim=True
+        )
         return (passed % 12 == torch.arange(12, device=x.device)).to(x)
 
 

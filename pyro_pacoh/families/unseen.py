@@ -56,7 +56,9 @@ class Future(Kernel):
         shocks = self.shocks * (since / self.step).clamp(max=1)
         lasting = self.walk**2 * since + size * (since - self.memory * faded)
         earlier = torch.stack([faded.square() * (size * self.memory / -2), shocks, lasting], -1)
-        rates = time.new_tensor([1 / self.memory, _FADING / self.step])
+        rates = torch.tensor(
+            [1 / self.memory, _FADING / self.step], dtype=time.dtype, device=time.device
+        )
         return Generators(torch.stack([one, shocks, one], -1), earlier, rates, time, self.position)
 
 
@@ -77,5 +79,7 @@ class Beyond(Featured):
 
     def features(self, values: Tree, points: Points) -> Tensor:
         x = points.x[..., list(self.positions)]
-        lows, highs, slopes = map(x.new_tensor, (self.lows, self.highs, self.slopes))
+        lows, highs, slopes = torch.tensor(
+            (self.lows, self.highs, self.slopes), dtype=x.dtype, device=x.device
+        )
         return torch.cat([slopes * (lows - x).relu(), slopes * (x - highs).relu()], -1)

@@ -203,6 +203,8 @@ def test_each_table_option_gives_the_predictions_of_the_library(run, frame, flag
     roles = {"task": ["arm", "id"], "x": "day", "y": "y"} | options
     model = pacoh.Linear(getattr(pacoh.likelihoods, model)()) if model else pacoh.Linear()
     fitted = pacoh.fit(model, pacoh.Tasks.from_frame(frame, **roles), steps=2, seed=0)
+    fitted.save("own.pacoh")  # a file leaves out pooled levels that are a part of the key
+    fitted = pacoh.load("own.pacoh")
     np.testing.assert_allclose(out.iloc[:, frame.shape[1] :], fitted.predict(new).astype(float))
 
 

@@ -3,6 +3,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+import sklearn
 from sklearn import config_context
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
@@ -94,6 +95,8 @@ def test_routed_groups_reach_the_score(kind, y):
     },
 )
 def test_the_checks_of_scikit_learn(estimator, check):
+    if sklearn.__version__.startswith("1.6.") and "positive_only_tag" in repr(check):
+        pytest.skip("in 1.6 this check itself subtracts floats from integers in place")
     check(estimator)
 
 
