@@ -59,9 +59,9 @@ class Levels(NamedTuple):
 
     @property
     def spans_tasks(self) -> Tensor:
-        """Whether several tasks have each level. For one, Σ n_l²/n is (Σ n_l)²/n."""
+        """Whether several tasks have each level, in any target. For one, Σ n_l²/n is (Σ n_l)²/n."""
         is_spread = self.weight.square() > 1.001 * self.confounded * self.task_weight
-        return self.seen & is_spread.reshape(-1, len(self.seen)).all(0)
+        return self.seen & is_spread.reshape(-1, len(self.seen)).any(0)
 
     @property
     def relative_task_weight(self) -> Tensor:
