@@ -12,6 +12,7 @@ validation:
   unrecognized_links: warn
 not_in_nav: |
   /models/*/README.md
+  /benchmarks/
 plugins:
   - search
   - mkdocstrings:
@@ -43,43 +44,23 @@ nav:
       - tutorials/07_bring_your_model.md
       - tutorials/08_auto.md
       - tutorials/09_certificates.md
-  - Models:
-      - docs/which-model.md
-      - Gallery: models/README.md
-      - docs/auto.md
-      - docs/gp.md
-      - docs/bnn.md
-      - docs/likelihoods.md
-      - docs/gaps-and-levels.md
-      - docs/own-models.md
-      - docs/porting.md
-      - docs/few-shot.md
-      - docs/baselines.md
-  - Use:
-      - docs/data.md
-      - docs/fitting.md
-      - docs/methods.md
-      - docs/predicting.md
-      - docs/effects.md
-      - docs/warnings.md
+  - Gallery: models/README.md
+  - Manual:
+      - docs/concepts.md
+      - docs/writing-models.md
+      - docs/inference.md
       - docs/diagnostics.md
-      - docs/choosing-a-model.md
-      - docs/command-line.md
-      - docs/sklearn.md
-      - docs/botorch.md
-      - docs/scale.md
-      - docs/from-the-research-code.md
-  - Maths:
-      - docs/notation.md
-      - docs/temperatures.md
-      - docs/calibration.md
-      - docs/bounds.md
+      - docs/ready-models.md
+      - docs/auto.md
+      - docs/data.md
+      - docs/predicting.md
+      - docs/certificates.md
+      - docs/few-shot.md
+      - docs/integrations.md
   - Reference:
       - API: api.md
+      - docs/results.md
+      - docs/limits.md
       - docs/compatibility.md
       - CHANGELOG.md
-      - docs/papers.md
-      - docs/benchmarks.md
-      - docs/limits.md
-      - docs/file-format.md
       - docs/architecture.md

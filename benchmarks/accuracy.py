@@ -12,11 +12,12 @@ import pandas as pd
 import torch
 
 import pyro_pacoh as pacoh
-from benchmarks import baseline, problems
+from benchmarks import problems
 
 MODELS = {
     "auto": pacoh.Auto,
     "gp": pacoh.GP,
+    "bnn": pacoh.BNN,
     "linear": pacoh.Linear,
     "essay": pacoh.GP.essay,
     "vanilla": pacoh.GP.vanilla,
@@ -37,9 +38,6 @@ def measure(name, model, method, seeds, validation):
     row["seconds"] = np.median(seconds)
     if name in problems.SYNTHETIC:
         row["rmse/oracle"] = row["rmse"] / np.mean([trial.oracle for trial in trials])
-    if name == "Cauchy":
-        row["T"] = baseline.gpytorch_time()
-        row["seconds/T"] = row["seconds"] / row["T"]
     return row
 
 

@@ -1,4 +1,4 @@
-"""Validity and tightness of the bounds. docs/bounds.md has the results.
+"""Validity and tightness of the bounds.
 
 python -m benchmarks.bounds                    # all studies
 python -m benchmarks.bounds sizes --figure sizes.png

@@ -1,4 +1,4 @@
-"""F-PACOH against PACOH where the training tasks had no points. docs/baselines.md has the results.
+"""F-PACOH against PACOH where the training tasks had no points.
 
 python -m benchmarks.far_from_data
 """

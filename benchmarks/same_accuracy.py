@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 import pyro_pacoh as pacoh
-from benchmarks.baseline import Baseline
+from benchmarks.gpytorch_pacoh import Baseline
 from benchmarks.problems import rmse, synthetic
 
 TARGETS = (1.3, 1.2, 1.15, 1.12)  # times the oracle's RMSE

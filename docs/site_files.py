@@ -11,7 +11,7 @@ from latex2mathml.converter import convert
 from mkdocs.structure.files import File
 
 ROOT = Path(__file__).parents[1]
-SHOWN = ["*.md", "docs/**/*.md", "docs/**/*.png", "tutorials/**/*", "models/**/*"]
+SHOWN = ["*.md", "docs/**/*", "benchmarks/**/*", "tutorials/**/*", "models/**/*"]
 LESSONS = "tutorials/[0-9]*.py"
 FORMULA = re.compile(r'<(span|div) class="arithmatex">\\[(\[](.*?)\\[)\]]</\1>', re.DOTALL)
 # latex2mathml leaves no room around a tilde, nor after a function's name.

@@ -1,4 +1,4 @@
-"""The machinery behind docs/papers.md: runs are kept, and tables land in their places."""
+"""The machinery behind benchmarks/papers: runs are kept, and tables land in their places."""
 
 import pytest
 

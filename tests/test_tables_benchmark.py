@@ -1,4 +1,4 @@
-"""The machinery behind docs/benchmarks.md: its scores, its splits and its mixed models."""
+"""The machinery behind benchmarks/tables: its scores, its splits and its mixed models."""
 
 import shutil
 from dataclasses import replace

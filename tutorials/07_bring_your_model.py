@@ -159,5 +159,5 @@ assert later["incidence"].iloc[0] == 4 > posterior.predict(later, context=known)
 #
 # ## References
 #
-# - [Porting a model](../docs/porting.md) lists what else may need a change.
+# - [Writing models](../docs/writing-models.md) lists what else may need a change.
 # - The data are `cbpp` of the R package lme4, which credits them to Lesnoff et al. (2004).

@@ -158,6 +158,6 @@ assert totals["joint"].quantile(0.05) < actual < totals["joint"].quantile(0.95)
 #
 # ## References
 #
-# - [Auto](../docs/auto.md) describes the members and their weights, [Effects](../docs/effects.md)
-#   the averages, and [Predicting](../docs/predicting.md) the draws.
+# - [Auto](../docs/auto.md) describes the members and their weights, and
+#   [Predicting](../docs/predicting.md) the effects and the draws.
 # - The data are `Fatalities` of the R package AER.

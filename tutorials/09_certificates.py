@@ -189,6 +189,6 @@ assert shifts.loc[0.0, "tasks flagged"] < 0.35 < 0.5 < shifts.loc[0.6, "tasks fl
 #
 # - K. Flöge (2023), *Meta-Learning: A PAC-Bayesian Perspective*, sections 2.1 and 2.2: PAC-Bayesian
 #   bounds, for one task and for many.
-# - [Bounds](../docs/bounds.md) and [Calibration](../docs/calibration.md) state the conditions, and
+# - [Certificates and calibration](../docs/certificates.md) states the conditions, and
 #   what to do if tasks depend on one another.
 # - The data are `Males` of the R package plm, which credits them to Vella and Verbeek (1998).

@@ -1,4 +1,4 @@
-"""The papers' results: run what is missing, then write the tables and figures of docs/papers.md.
+"""The papers' results: run what is missing, then write the tables and figures of its README.
 
 python -m benchmarks.papers                     # everything; stop it and start it again at will
 python -m benchmarks.papers essay --jobs 2

@@ -9,7 +9,7 @@ from scipy.stats import sem
 
 from pyro_pacoh.plots.canvas import COLOURS, MARKERS
 
-PAGE = Path(__file__).parents[2] / "docs" / "papers.md"
+PAGE = Path(__file__).with_name("README.md")
 
 
 def write(results, path=None):
@@ -18,7 +18,7 @@ def write(results, path=None):
     text = path.read_text("utf-8")
     for name, result in results.items():
         if isinstance(result, Figure):
-            result.savefig(path.parent / "images" / f"{path.stem}-{name}.png", dpi=90)
+            result.savefig(path.parent / "images" / f"{name}.png", dpi=90)
         else:
             before, _, after = re.split(f"<!-- /?{name} -->", text)
             text = f"{before}<!-- {name} -->\n\n{result}\n\n<!-- /{name} -->{after}"

@@ -1,6 +1,6 @@
-"""`Auto` against mixed models and LightGBM on real grouped tables. See docs/benchmarks.md.
+"""`Auto` against mixed models and LightGBM on real grouped tables.
 
-python -m benchmarks.tables                  # run what is not yet kept, and rewrite the page
+python -m benchmarks.tables                  # run what is not yet kept, and rewrite the pages
 python -m benchmarks.tables --again auto     # after a change to the library
 python -m benchmarks.tables Soybean koch     # some tables, printed only
 """
@@ -17,7 +17,8 @@ from benchmarks.papers import page
 from . import report, runs
 from .problems import PROBLEMS
 
-PAGE = Path(__file__).parents[2] / "docs" / "benchmarks.md"
+RESULTS = Path(__file__).parents[2] / "docs" / "results.md"
+DETAILS = Path(__file__).with_name("README.md")
 
 
 def main():
@@ -36,7 +37,8 @@ def main():
     results = report.results(scores)
     print(results["results"], results["summary"], sep="\n\n")
     if not options.tables:
-        page.write(results, PAGE)
+        page.write({name: results[name] for name in ("summary", "tables")}, RESULTS)
+        page.write({name: results[name] for name in ("results", "problems")}, DETAILS)
 
 
 if __name__ == "__main__":

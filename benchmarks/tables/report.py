@@ -1,4 +1,4 @@
-"""The standings, as tables and a picture for docs/benchmarks.md."""
+"""The standings, as tables and a picture."""
 
 import numpy as np
 import pandas as pd

@@ -197,7 +197,6 @@ def test_nuts_healthy_unmixed_and_diverging(tasks):
 
 @pytest.mark.slow
 def test_simulation_based_calibration_of_vi():
-    """benchmarks/diagnostics.py runs more repeats, and NUTS as well."""
     ranks = support.calibration_ranks("vi", repeats=60, bins=5, steps=100, learning_rate=0.2)
     assert chisquare(np.bincount(ranks.ravel(), minlength=5)).pvalue > 0.001
 

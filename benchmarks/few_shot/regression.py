@@ -1,6 +1,6 @@
 """Ding et al.'s regression study: RMSE from 5 context points, against the training tasks' size.
 
-python -m benchmarks.few_shot_regression [--network-steps 2000] [--only GP]
+python -m benchmarks.few_shot.regression [--network-steps 2000] [--only GP]
 
 Finished runs are kept.
 """
@@ -13,7 +13,7 @@ import pandas as pd
 
 import pyro_pacoh as pacoh
 from benchmarks import problems
-from benchmarks.few_shot_study import mean_and_error
+from benchmarks.few_shot.study import mean_and_error
 from benchmarks.papers.runs import kept, timed_fit
 from pyro_pacoh import Descent, kernels, likelihoods, means
 

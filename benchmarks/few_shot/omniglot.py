@@ -1,7 +1,7 @@
-"""`BNN()` on Omniglot, 5-way within unseen alphabets. docs/bnn.md has the results.
+"""`BNN()` on Omniglot, 5-way within unseen alphabets.
 
-python -m benchmarks.omniglot                # tasks from all background characters
-python -m benchmarks.omniglot --one-task     # the published protocol: one task an alphabet
+python -m benchmarks.few_shot.omniglot                # tasks from all background characters
+python -m benchmarks.few_shot.omniglot --one-task     # the published protocol: one task an alphabet
 """
 
 import argparse

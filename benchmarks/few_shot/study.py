@@ -14,7 +14,7 @@ from pyro_pacoh import Descent
 from pyro_pacoh.baselines import BMAML
 
 METHODS = ("FOMAML", "MAML", "BMAML", "PACOH", "PACMAML-1", "PACMAML")  # "-1" is first-order
-FITS = Path(__file__).parents[1] / "build" / "few_shot"
+FITS = Path(__file__).parents[2] / "build" / "few_shot"
 
 
 def learner(method, model, sizes, steps, rate, power=1, particles=3):

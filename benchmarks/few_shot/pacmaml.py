@@ -1,7 +1,7 @@
 """PACMAML against MAML on Omniglot at equal processor time, and what its lead is due to.
 
-python -m benchmarks.pacmaml [--seeds 0 1 2] [--factor 5]
-python -m benchmarks.pacmaml --ablation --seeds 0
+python -m benchmarks.few_shot.pacmaml [--seeds 0 1 2] [--factor 5]
+python -m benchmarks.few_shot.pacmaml --ablation --seeds 0
 
 Finished runs are kept. The ablation scores validation classes, on which the settings were chosen.
 """
@@ -12,8 +12,8 @@ import time
 import pandas as pd
 
 import pyro_pacoh as pacoh
-from benchmarks.few_shot_images import NETWORK, POINTS_A_STEP, WAYS, classes, episodes
-from benchmarks.few_shot_study import mean_and_error
+from benchmarks.few_shot.images import NETWORK, POINTS_A_STEP, WAYS, classes, episodes
+from benchmarks.few_shot.study import mean_and_error
 from benchmarks.papers.runs import kept
 from pyro_pacoh import MAML, PACMAML, Descent, HeadMode
 

@@ -1,15 +1,10 @@
-"""What the library is measured against: PACOH-GP-MAP in GPyTorch, and its time T.
-
-Run it to print T on this machine: python -m benchmarks.baseline
-"""
+"""The published PACOH-GP-MAP in GPyTorch, which `same_accuracy` times."""
 
 import time
 
 import gpytorch
 import numpy as np
 import torch
-
-import pyro_pacoh as pacoh
 
 
 class _TaskGP(gpytorch.models.ExactGP):
@@ -89,15 +84,3 @@ class Baseline:
             ((part - shift) / scale).float().unflatten(0, (len(tasks), -1))
             for part, (shift, scale) in zip((tasks.x, tasks.y), self.units, strict=True)
         ]
-
-
-def gpytorch_time(timed_steps=200, warm_up=20):
-    """T: the CPU seconds of 10,000 steps of the loop on Cauchy, scaled up from `timed_steps`."""
-    baseline = Baseline(pacoh.datasets.Cauchy().tasks())
-    baseline.train(warm_up)
-    return baseline.train(timed_steps) * 10_000 / timed_steps
-
-
-if __name__ == "__main__":
-    torch.set_num_threads(1)
-    print(f"T = {gpytorch_time():.0f} s")

@@ -1,6 +1,6 @@
 """The error of the first-order gradients on a linear model, where the exact ones are known.
 
-python -m benchmarks.few_shot_bias
+python -m benchmarks.few_shot.bias
 """
 
 import numpy as np

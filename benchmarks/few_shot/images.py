@@ -1,8 +1,8 @@
 """Ding et al.'s ANIL table: 5-way 1-shot accuracy, against the size m of the training tasks.
 
-python -m benchmarks.few_shot_images omniglot [--seeds 0 1 2] [--steps 5000] [--only MAML]
-python -m benchmarks.few_shot_images cifar-fs
-python -m benchmarks.few_shot_images --mini-imagenet FOLDER --steps 60000
+python -m benchmarks.few_shot.images omniglot [--seeds 0 1 2] [--steps 5000] [--only MAML]
+python -m benchmarks.few_shot.images cifar-fs
+python -m benchmarks.few_shot.images --mini-imagenet FOLDER --steps 60000
 
 Finished runs are kept, and an unfinished one goes on. --validation scores other classes.
 """
@@ -18,9 +18,9 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import normalize
 
 import pyro_pacoh as pacoh
-from benchmarks import few_shot_features as features
-from benchmarks.few_shot_study import METHODS, fitted, learner, mean_and_error
-from benchmarks.omniglot import alphabets
+from benchmarks.few_shot import features
+from benchmarks.few_shot.omniglot import alphabets
+from benchmarks.few_shot.study import METHODS, fitted, learner, mean_and_error
 from benchmarks.papers.runs import kept
 
 WAYS, QUERIES, EPISODES = 5, 2, 1000

@@ -1,7 +1,7 @@
 """Ding et al.'s text study: learn on GLUE, then k examples a class of LEOPARD's tasks.
 
-python -m benchmarks.few_shot_text [--only MAML] [--seeds 0 1 2] [--studies "top layer, SST-2"]
-python -m benchmarks.few_shot_text --encoder google-bert/bert-base-uncased [--layers 3]
+python -m benchmarks.few_shot.text [--only MAML] [--seeds 0 1 2] [--studies "top layer, SST-2"]
+python -m benchmarks.few_shot.text --encoder google-bert/bert-base-uncased [--layers 3]
 
 Finished runs are kept, and an unfinished one goes on.
 """
@@ -20,8 +20,8 @@ from sklearn.preprocessing import normalize
 from transformers import AutoConfig
 
 import pyro_pacoh as pacoh
-from benchmarks import few_shot_features as features
-from benchmarks.few_shot_study import METHODS, fitted, learner, mean_and_error
+from benchmarks.few_shot import features
+from benchmarks.few_shot.study import METHODS, fitted, learner, mean_and_error
 from benchmarks.papers.runs import kept
 from pyro_pacoh import Tasks, TextClassifier
 from pyro_pacoh.datasets import GLUE_TASKS, LEOPARD_TASKS

@@ -1,6 +1,6 @@
 """Peak tensor memory of a fit, against the encoder layers that adapt and the inner steps.
 
-python -m benchmarks.few_shot_memory [--encoder google-bert/bert-base-uncased --layers 0 1 3 6]
+python -m benchmarks.few_shot.memory [--encoder google-bert/bert-base-uncased --layers 0 1 3 6]
 """
 
 import argparse

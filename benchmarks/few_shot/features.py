@@ -8,7 +8,7 @@ import pandas as pd
 
 from pyro_pacoh import datasets
 
-CACHE = Path(__file__).parents[1] / "build" / "features"
+CACHE = Path(__file__).parents[2] / "build" / "features"
 
 
 def cached(key, compute):
