@@ -29,6 +29,8 @@ def chunks(posterior: Adapter, episodes: Episodes) -> list[Episodes]:
     asking = np.flatnonzero(query.sizes)
     if not len(asking):
         raise InputError("No task has a point left to predict. Choose a smaller context_size.")
+    if len(asking) == len(query) <= TASKS_AT_ONCE:
+        return [Episodes(context, query)]
     parts = np.split(asking, range(TASKS_AT_ONCE, len(asking), TASKS_AT_ONCE))
     return [Episodes(context[part], query[part]) for part in parts]
 

@@ -44,18 +44,19 @@ class Group(NamedTuple):
         index = torch.from_numpy(rows)
         return Group(self.positions[rows], self.adapted.select(index), self.log_weights[:, index])
 
-    def for_query(self, query: Batch, fit: Fit) -> "Group":
+    def for_query(self, query: Batch, fit: Fit, seed: int | None) -> "Group":
         """These tasks, sampled anew if the code is not Gaussian at the query."""
         model, adapted = fit.model, self.adapted
         if not is_in_doubt(model) or isinstance(adapted, Sampled):
             return self
         query = query._replace(y=torch.ones_like(query.y))
         is_sequel = model.gaussian and model.gaussian.continues_context
-        if is_solved_on(model, adapted.phis, adapted.context.joined(query) if is_sequel else query):
-            return self
-        shares = self.log_weights.unflatten(0, (len(adapted.log_weights), -1)).logsumexp(1)
-        power = torch.full_like(query.sizes, fit.power)
-        adapted = sampler(model).adapt(model, adapted.phis, adapted.context, power)
+        rows, power = adapted.context.joined(query), torch.full_like(query.sizes, fit.power)
+        with isolated(seed):
+            if is_solved_on(model, adapted.phis, rows if is_sequel else query):
+                return self
+            shares = self.log_weights.unflatten(0, (len(adapted.log_weights), -1)).logsumexp(1)
+            adapted = sampler(model).adapt(model, adapted.phis, adapted.context, power)
         log_weights = (adapted.log_weights + shares[..., None]).transpose(1, 2).flatten(0, 1)
         return Group(self.positions, adapted, log_weights)
 
@@ -232,9 +233,8 @@ class StackedGibbs:
                     ._replace(covariates=own.adapted.context.covariates)
                     for m, own in groups.items()
                 ]
-                with isolated(self.seed):
-                    pairs = zip(groups.items(), batches, strict=True)
-                    groups = {m: own.for_query(each, members[m].fit) for (m, own), each in pairs}
+                pairs = zip(groups.items(), batches, strict=True)
+                groups = {m: g.for_query(b, members[m].fit, self.seed) for (m, g), b in pairs}
                 yield _Queries(groups, batches, queries.offsets[positions, None] + np.arange(size))
 
     def _landmarks(self, queries: list["_Queries"], member: int) -> Batch | None:

@@ -61,9 +61,15 @@ def _far_from_the_rest(
 
 
 def implausible(
-    condition: Callable[[Tasks], StackedGibbs], tasks: Tasks, suspected: np.ndarray
+    condition: Callable[[Tasks], StackedGibbs],
+    tasks: Tasks,
+    suspected: np.ndarray,
+    share: float = 1.0,
 ) -> np.ndarray:
-    """Those of the `suspected` targets that are far in the tail, given their task's other rows."""
+    """Those of the `suspected` targets that are far in the tail, given their task's other rows.
+
+    If `condition` is that of a mixture's member with this `share`, they include the mixture's.
+    """
     wrong, rows = np.zeros_like(suspected), suspected.sum(1) > 0
     if not rows.any():
         return wrong
@@ -72,7 +78,7 @@ def implausible(
     prediction, y = condition(rest).predict(asked), asked.y.numpy()
     below = y - (0.5 if prediction.kind == "counts" else 1e-7 * np.abs(y) + 1e-21)
     tails = np.minimum(prediction.cdf(y), 1 - prediction.cdf(below))
-    wrong[rows] = tails.reshape(len(y), -1) < _LEAST_PROBABILITY
+    wrong[rows] = share * tails.reshape(len(y), -1) < _LEAST_PROBABILITY
     return wrong & suspected
 
 

@@ -334,11 +334,17 @@ class Posterior:
         """`adapt` for many new tasks in one batched call."""
         contexts = self.conformed(contexts)
         if typical := self.support.typical:
-            wrong = implausible(self.condition, contexts, suspects(contexts, np.array(typical)))
-            contexts = set_aside(contexts, wrong, "context")
+            contexts = set_aside(contexts, self._outliers(contexts, np.array(typical)), "context")
         warn_of_context(self.training.extents, contexts)
         adapted = self.condition(contexts, method, weighted, seed)
         return TaskPosteriors(self, contexts, adapted, method, weighted, seed)
+
+    def _outliers(self, contexts: Tasks, typical: np.ndarray) -> np.ndarray:
+        suspected, (name, fit) = suspects(contexts, typical), (self.leading_name, self.leading_fit)
+        if suspected.any() and len(self.used) > 1 and possible(fit.model, contexts).all():
+            alone = replace(self, fits={name: fit}, shares=np.ones(1))  # it clears most suspects
+            suspected = implausible(alone.condition, contexts, suspected, self.used.get(name, 0.0))
+        return implausible(self.condition, contexts, suspected)
 
     def predict_table(
         self,

@@ -60,22 +60,24 @@ class Prediction:
         return self._gather(lambda batch: batch.mean)
 
     @property
-    @_kept
     def stddev(self) -> np.ndarray:
         """The whole spread: the root of `noise_stddev`² + `function_stddev`²."""
-        return np.hypot(self.noise_stddev, self.function_stddev)
+        return np.hypot(self._stddevs[..., 0], self._stddevs[..., 1])
 
     @property
-    @_kept
     def noise_stddev(self) -> np.ndarray:
         """The spread that would remain if the task's function were known."""
-        return self._gather(lambda batch: batch.stddevs[0])
+        return self._stddevs[..., 0].copy()
 
     @property
-    @_kept
     def function_stddev(self) -> np.ndarray:
         """The uncertainty about the function, which more context points would reduce."""
-        return self._gather(lambda batch: batch.stddevs[1])
+        return self._stddevs[..., 1].copy()
+
+    @cached_property
+    def _stddevs(self) -> np.ndarray:
+        shape = (*self._data.schema.y_shape, 2)
+        return self._gather(lambda batch: torch.stack(batch.stddevs, -1), shape)
 
     def cdf(self, y: Any) -> np.ndarray:
         """P(Y ≤ y) at each point. One number stands for all points."""

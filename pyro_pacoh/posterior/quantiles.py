@@ -6,18 +6,18 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.optimize.elementwise import find_root
 from scipy.special import ndtri
 
 _GRID = np.array([-2.8, -1.4, 0.0, 1.4, 2.8])  # in standard deviations from the mean
 _MOST_ROUNDS = 200
 _MOST_ENTRIES = 2**18  # levels × distributions, in one search
 _LARGEST_PROBIT = 40.0
+_NODES = 5  # of an interpolation
 
 
 @dataclass(frozen=True, eq=False)
 class Quantiles:
-    """Brackets each quantile, and then finds it by SciPy's root search, or narrows it for counts.
+    """Brackets each quantile, and then finds it by interpolation, or narrows it for counts.
 
     Attributes:
         cdf: takes and gives arrays shaped like `centre`, with a further last axis.
@@ -44,7 +44,7 @@ class Quantiles:
 
     def _search(self, levels: np.ndarray) -> np.ndarray:
         """From (levels, 1) to (levels, distributions)."""
-        ends, shares = self._bracket(levels)
+        ends, shares, table = self._bracket(levels)
         found = np.where(np.isnan(shares).any(0), np.nan, ends[1])
         if self.is_discrete:
             return found
@@ -52,14 +52,13 @@ class Quantiles:
         for atom, below, at in self._jumps:
             is_atom = (below < levels) & (levels <= at)
             found, is_open = np.where(is_atom, atom, found), is_open & ~is_atom
-        if is_open.any():
-            found[is_open] = self._roots(levels, ends, shares, *is_open.nonzero())
-        return found
+        return np.where(is_open, self._roots(levels, ends, table, is_open), found)
 
-    def _bracket(self, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _bracket(self, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Values below and above each quantile, and the CDF there; each (2, levels, distributions).
 
-        For counts they are neighbours. The levels share one growing table of the CDF.
+        For counts they are neighbours. The levels share one growing table of the CDF, which is the
+        third result.
         """
         table, has_failed = self._table, np.zeros(self.centre.size, bool)
         for turn in range(_MOST_ROUNDS):
@@ -85,40 +84,38 @@ class Quantiles:
         if self.is_discrete and table.shape[1] <= _MOST_ROUNDS and table.size <= _MOST_ENTRIES:
             vars(self)["_table"] = table
         is_wide = self.is_discrete & (upper - lower > widest)
-        return bracket[0], np.where(is_wide, np.nan, shares)
+        return bracket[0], np.where(is_wide, np.nan, shares), table
 
     def _roots(
-        self,
-        levels: np.ndarray,
-        ends: np.ndarray,
-        shares: np.ndarray,
-        rows: np.ndarray,
-        columns: np.ndarray,
+        self, levels: np.ndarray, ends: np.ndarray, table: np.ndarray, is_open: np.ndarray
     ) -> np.ndarray:
-        """The quantiles at these places, found on the probit scale, where a CDF is straighter."""
-        lower, upper = ends / self._scale
+        """The open quantiles, by interpolating y in its CDF's probit, which is nearly straight.
 
-        def gap(u: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-            at = rows, columns
-            if (u == lower[at]).all() or (u == upper[at]).all():
-                found = np.where(u == lower[at], shares[0][at], shares[1][at])
-            else:
-                asked, places = np.unique(rows, return_inverse=True)
-                ys = np.full((len(asked), self.centre.size), np.nan)
-                ys[places, columns] = u * self._scale[columns]
-                found = self._shares(ys)[places, columns]
-            return ndtri(found).clip(-_LARGEST_PROBIT, _LARGEST_PROBIT) - ndtri(levels[rows, 0])
-
-        close = self.precision**0.6
-        root = find_root(
-            gap,
-            (lower[rows, columns], upper[rows, columns]),
-            args=(rows, columns),
-            tolerances={"xatol": self.precision, "xrtol": 4 * self.precision, "fatol": close},
-            maxiter=_MOST_ROUNDS,
-        )
-        u = np.where(abs(root.f_x) <= close, root.x, np.maximum(*root.bracket))  # else at a jump
-        return np.where(np.isnan(root.f_bracket).any(0), np.nan, u) * self._scale[columns]
+        SciPy's `find_root` cannot start from a table, and its own work takes longer than the CDF's.
+        """
+        (lower, upper), found, probits = ends, ends[1], ndtri(levels)
+        gaps = _probits(table[1])[:, None] - probits
+        nearest = np.argsort(abs(gaps), 0)[_NODES - 1 :: -1]
+        ys = table[0][nearest, np.arange(self.centre.size)]
+        gaps, is_slow = np.take_along_axis(gaps, nearest, 0), np.zeros_like(is_open)
+        for _ in range(_MOST_ROUNDS):
+            if not (asked := is_open.any(1)).any():
+                break
+            middle = (lower + upper) / 2
+            y = np.where(is_slow, middle, _interpolated(ys, gaps, lower, upper, middle))
+            gap = np.full_like(y, np.nan)
+            gap[asked] = _probits(self._shares(np.where(is_open, y, np.nan)[asked]))
+            gap -= probits
+            lower, upper = np.where(gap < 0, y, lower), np.where(gap >= 0, y, upper)
+            is_root = abs(gap) <= self.precision**0.6
+            found = np.where(
+                is_open, np.where(is_root, y, upper + 0 * gap), found
+            )  # else at a jump
+            is_wide = upper - lower > self.precision * (self._scale + 4 * abs(y))
+            is_open = is_open & is_wide & ~is_root & ~np.isnan(gap)
+            is_slow = ~is_slow & (abs(gap) > abs(gaps).min(0) / 2)
+            ys, gaps = np.concatenate([ys[1:], [y]]), np.concatenate([gaps[1:], [gap]])
+        return found
 
     def _shares(self, ys: np.ndarray) -> np.ndarray:
         """The CDF at rows of values, (rows, distributions). NaN asks for nothing."""
@@ -160,6 +157,21 @@ def _tightest(
     below = np.where((shares[:, None] < levels) & (ys[:, None] < upper), ys[:, None], -np.inf)
     ends, rows = np.stack([below.max(0), upper]), np.stack([below.argmax(0), above.argmin(0)])
     return ends, np.where(np.isinf(ends), np.nan, shares[rows, np.arange(ys.shape[1])])
+
+
+def _probits(shares: np.ndarray) -> np.ndarray:
+    return ndtri(shares).clip(-_LARGEST_PROBIT, _LARGEST_PROBIT)
+
+
+def _interpolated(
+    ys: np.ndarray, gaps: np.ndarray, lower: np.ndarray, upper: np.ndarray, otherwise: np.ndarray
+) -> np.ndarray:
+    """The y of gap 0 by Neville's scheme, from as many of the last nodes as keep it in bounds."""
+    found = otherwise
+    for order in range(1, len(gaps)):
+        ys = ys[1:] + (ys[:-1] - ys[1:]) * gaps[order:] / (gaps[order:] - gaps[:-order])
+        found = np.where((lower <= ys[-1]) & (ys[-1] <= upper), ys[-1], found)
+    return found
 
 
 def _distinct(trials: np.ndarray) -> np.ndarray:

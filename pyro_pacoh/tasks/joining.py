@@ -100,9 +100,7 @@ def _contradiction(tasks: Observations, others: Observations) -> str | None:
 
 
 def _by_label(contexts: Observations, queries: Observations) -> Observations:
-    if pd.Index(contexts.labels, tupleize_cols=False).equals(
-        pd.Index(queries.labels, tupleize_cols=False)
-    ):
+    if contexts.labels.tolist() == queries.labels.tolist():
         return contexts
     own, theirs = keys(contexts.labels), keys(queries.labels)
     if own.has_duplicates:

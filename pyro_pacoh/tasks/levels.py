@@ -9,8 +9,8 @@ import pandas as pd
 
 from ..errors import warn
 from .columns import Column, storable
-from .missing import factorize, is_missing, refuse_missing
-from .names import Locator, column, key, misspelling, positions_by_key, select, show
+from .missing import are_blank, factorize, is_missing, refuse_missing
+from .names import Locator, column, key, misspelling, positions_by_key, show
 
 #: A level that is not given.
 UNKNOWN = -1
@@ -29,22 +29,28 @@ def group(
     frame: pd.DataFrame, task: Sequence[str], locate: Locator
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each row's task, numbered in order of appearance, and the tasks' labels."""
-    owners = np.zeros(len(frame), np.int64)
+    owners, parts = np.zeros(len(frame), np.int64), []
     for name in task:
-        codes, count = _label_codes(name, column(frame, name), locate)
-        owners = codes if len(task) == 1 else pd.factorize(owners * count + codes)[0]
+        codes, seen = _label_codes(name, column(frame, name), locate)
+        owners = codes if len(task) == 1 else pd.factorize(owners * len(seen) + codes)[0]
+        parts.append((codes, seen))
+    if len(task) == 1:
+        return owners, np.array(parts[0][1])
     # The numbers rise by one at each task's first row.
     firsts = np.flatnonzero(np.diff(np.maximum.accumulate(owners), prepend=-1))
-    return owners, np.array(labels_of(select(frame, task).iloc[firsts], task))
+    return owners, np.fromiter(zip(*(seen[c[firsts]] for c, seen in parts), strict=True), object)
 
 
-def _label_codes(name: str, values: pd.Series, locate: Locator) -> tuple[np.ndarray, int]:
+def _label_codes(name: str, values: pd.Series, locate: Locator) -> tuple[np.ndarray, pd.Index]:
+    """Each row's label as a number, and the first spelling of each."""
     codes, seen = factorize(values)
-    if (codes < 0).any() or is_missing(pd.Series(seen)).any():
+    if (codes < 0).any() or are_blank(seen).any():
         refuse_missing(name, values, locate)
-    if (labels := np.array(seen)).dtype == object:
-        codes = pd.factorize(keys(labels))[0][codes]
-    return codes, len(seen)
+    if (labels := np.asarray(seen)).dtype == object:
+        same, distinct = pd.factorize(np.array(list(map(key, labels)), object))
+        if len(distinct) < len(seen):
+            codes, seen = same[codes], seen[np.unique(same, return_index=True)[1]]
+    return codes, seen
 
 
 def keys(labels: np.ndarray) -> pd.Index:

@@ -19,11 +19,17 @@ def is_missing(values: pd.Series) -> np.ndarray:
     if values.dtype.kind != "O":
         return values.isna().to_numpy()
     codes, seen = factorize(values)
-    blank = [
-        not value.strip() if isinstance(value, str) else _is_infinite(value)
-        for value in seen.tolist()
-    ]
-    return np.array([*blank, True])[codes]
+    return np.append(are_blank(seen), True)[codes]
+
+
+def are_blank(distinct: pd.Index) -> np.ndarray:
+    """Which of a column's distinct values are infinite, or text without a sign."""
+    if distinct.dtype.kind not in "fO":
+        return np.zeros(len(distinct), bool)
+    values = distinct.tolist()
+    return np.array(
+        [not v.strip() if isinstance(v, str) else _is_infinite(v) for v in values], bool
+    )
 
 
 def factorize(values: pd.Series) -> tuple[np.ndarray, pd.Index]:

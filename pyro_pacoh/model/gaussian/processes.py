@@ -4,6 +4,7 @@ An observation comes with a precision w. Padding has precision 0, and a likeliho
 has t/σ², so neither needs a case of its own. Leading axes are a batch of tasks.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -18,7 +19,7 @@ from ...runtime.batching import is_batching
 from .semiseparable import Generators
 
 _MOST_POINTS_IN_ONE_BLOCK, _ROWS_IN_A_BLOCK = 512, 96
-_FEW_FEATURES = 8
+_FEW_FEATURES, _FEW_ENTRIES = 8, 4096
 MOST_POINTS_UNFILTERED = 256
 
 
@@ -288,10 +289,11 @@ class Dense(Process):
         return Update(root, whitened, weights, whitened.square().sum((-2, -1)))
 
     def posterior(self, update: Update, query: Self, joint: bool = False) -> tuple[Tensor, Tensor]:
-        mean, basis = self._project(update, query)
         if joint:
+            mean, basis = self._project(update, query)
             return mean, query.covariance - basis.mT @ basis
-        variance = self.covariance.diagonal(dim1=-2, dim2=-1) if query is self else query.variance
+        cross, variance = self._cross_and_variance(query)
+        mean, basis = self._project(update, query, cross)
         return mean, (variance - basis.square().sum(-2)).clamp(min=_tiny(variance))
 
     def posterior_by_row(self, update: Update, query: Self, width: int) -> tuple[Tensor, Tensor]:
@@ -328,8 +330,23 @@ class Dense(Process):
         with torch.set_grad_enabled(self.wants_gradient):
             return Generators.of_sum([self.generators(self.points), *added])
 
-    def _project(self, update: Update, query: Self) -> tuple[Tensor, Tensor]:
-        cross = self.covariance if query is self else self._cross(query)
+    def _cross_and_variance(self, query: Self) -> tuple[Tensor, Tensor]:
+        if query is self:
+            return self.covariance, self.covariance.diagonal(dim1=-2, dim2=-1)
+        count, (*batch, asked) = self.points.x.shape[-2], query.mean.shape
+        if math.prod(batch) * (count + asked) ** 2 > _FEW_ENTRIES or self.stacked:
+            return self._cross(query), query.variance
+        # With few points a kernel's time goes on its operations, so one call on all is quicker.
+        both = self.moved_to(
+            tuple(torch.cat(p, -2) for p in zip(self.known, query.known, strict=True))
+        )
+        matrix = both._cross(both)
+        return matrix[..., :count, count:], matrix.diagonal(dim1=-2, dim2=-1)[..., count:]
+
+    def _project(
+        self, update: Update, query: Self, cross: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        cross = self._cross(query) if cross is None else cross
         basis = self.whiten(update, update.weights * cross)
         return query.mean + (basis * update.whitened).sum(-2), basis
 
