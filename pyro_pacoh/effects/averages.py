@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
+from ..families.latent import LatentFunction
 from ..posterior.posterior import Posterior
 from ..tasks import Tasks
 from ..tasks.columns import Column, spans
 from ..tasks.names import listing
 from .explanation import Curve, Estimate, Explanation, add_row, notes_on_columns
+from .links import multiplies_target
 from .outputs import before_context, measured, output_names, row_weights, thinned, typical_rows
 from .sandwich import trend_errors
 from .shares import variance_shares
@@ -34,35 +36,45 @@ def average_effects(posterior: Posterior, tasks: Tasks) -> Explanation:
     terms = [term for term in every if len(term.grid) > 1 and term.column.width <= _MOST_LEVELS]
     count = int(np.clip(_PREDICTIONS // max(1, sum(len(t.grid) for t in terms)), *_BACKGROUND))
     points = np.random.default_rng(0).permutation(typical)[:count]
-    curves = [_partial_dependence(posterior, sample, points, term) for term in terms]
+    surfaces = [_partial_dependence(posterior, sample, points, term) for term in terms]
 
     y, counts = measured(posterior, sample)
-    residuals = y - before_context(posterior, _with_unseen_levels(sample))
+    expected = before_context(posterior, _with_unseen_levels(sample))
     groupings = [sample.owners, *(sample.extras["levels"].numpy().T if schema.pooled else ())]
+    has_ratios = _is_multiplicative(posterior) and all((m > 0).all() for m in (expected, *surfaces))
 
-    def errors(k: int, bases: list[np.ndarray], wanted: np.ndarray) -> tuple[np.ndarray, ...]:
+    def errors(
+        k: int, residuals: np.ndarray, bases: list[np.ndarray], wanted: np.ndarray
+    ) -> tuple[np.ndarray, ...]:
         """The standard errors of contrasts among the first coefficients, and their df."""
         own, design = counts[:, k], np.column_stack([*bases, np.ones(len(y))])
         wanted = np.pad(wanted, ((0, 0), (0, design.shape[1] - wanted.shape[1])))
         clusters = [grouping[own] for grouping in groupings]
-        found = trend_errors(design[own], residuals[own, k], weights[own], clusters, wanted)
+        found = trend_errors(design[own], residuals[own], weights[own], clusters, wanted)
         return np.sqrt(found.variance), found.df
 
+    def estimates(k: int, residuals: np.ndarray, term: _Term, curve: np.ndarray) -> list[Estimate]:
+        lines = [term.line, *(other.line for other in terms if other is not term)]
+        stddevs, dfs = errors(k, residuals, lines, np.eye(len(term.names)) / term.unit)
+        return list(map(Estimate.of_error, term.effects(curve), stddevs, dfs))
+
     rows: dict[str, Estimate] = {}
-    pictured, outputs = [], output_names(schema)
+    ratios, pictured, outputs = {}, [], output_names(schema)
     for k, (output, shares) in enumerate(
         zip(outputs, variance_shares(posterior, tasks), strict=True)
     ):
-        prefix = f"{output}: " * (len(outputs) > 1)
-        for term, curve in zip(terms, curves, strict=True):
-            others = [other.line for other in terms if other is not term]
-            stddevs, dfs = errors(k, [term.line, *others], np.eye(len(term.names)) / term.unit)
-            found = zip(term.names, term.effects(curve[:, k]), stddevs, dfs, strict=True)
-            for name, mean, stddev, df in found:
-                add_row(rows, prefix + name, Estimate.of_error(mean, stddev, df))
+        prefix, residuals = f"{output}: " * (len(outputs) > 1), y[:, k] - expected[:, k]
+        for term, surface in zip(terms, surfaces, strict=True):
+            curve = surface[..., k].mean(0)
+            found = zip(term.names, estimates(k, residuals, term, curve), strict=True)
+            names = [add_row(rows, prefix + name, estimate) for name, estimate in found]
+            if has_ratios:
+                relative, logs = _relative(y[:, k] / expected[:, k]), np.log(surface[..., k])
+                ratios |= dict(zip(names, estimates(k, relative, term, logs.mean(0)), strict=True))
+            bases = [term.bends(term.values), *(other.line for other in terms if other is not term)]
             bends = term.bends(term.grid)
-            band, _ = errors(k, [term.bends(term.values), *others], bends - term.weights @ bends)
-            columns = (part.tolist() for part in (term.places, curve[:, k], band))
+            band, _ = errors(k, residuals, bases, bends - term.weights @ bends)
+            columns = (part.tolist() for part in (term.places, curve, band))
             pictured.append(Curve(term.column.name, output, *columns))
         for name, share in shares.items():
             add_row(rows, prefix + name, share)
@@ -70,6 +82,7 @@ def average_effects(posterior: Posterior, tasks: Tasks) -> Explanation:
     notes = [
         f"An effect is the average change in {', '.join(outputs[:3])}{', …' * (len(outputs) > 3)} "
         "for one unit more, over the training rows.",
+        *["Its ratio is the typical factor by which that step multiplies it."] * has_ratios,
         *notes_on_columns(schema),
     ]
     if len(schema.classes or ()) > 2 and schema.targets[0].ordered:
@@ -82,7 +95,19 @@ def average_effects(posterior: Posterior, tasks: Tasks) -> Explanation:
         notes.append(f"The errors are those of a sample of {len(sample.x):,} rows, so too wide.")
     if any(np.isnan(row.stddev) for row in rows.values()):
         notes.append("An interval is missing where there are too few tasks, or rows in each.")
-    return Explanation(rows, notes, pictured)
+    return Explanation(rows, notes, pictured, ratios)
+
+
+def _is_multiplicative(posterior: Posterior) -> bool:
+    """Whether the leading model acts on the target's logarithm."""
+    model = posterior.leading_fit.model
+    return isinstance(model, LatentFunction) and multiplies_target(model.observation)
+
+
+def _relative(factors: np.ndarray) -> np.ndarray:
+    """Residuals on the scale of logarithms, from targets over their expected values."""
+    residuals = np.log(factors) if (factors > 0).all() else factors
+    return residuals - residuals.mean()
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,7 +195,7 @@ def _terms(tasks: Tasks, typical: np.ndarray) -> list[_Term]:
 def _partial_dependence(
     posterior: Posterior, tasks: Tasks, points: np.ndarray, term: _Term
 ) -> np.ndarray:
-    """The mean prediction at `points`, with the term set to each value of its grid in turn."""
+    """The expected outputs, (points, grid, outputs), with the term at each value of its grid."""
     size, chosen = len(term.grid), tasks.owners[points]
     if term.is_covariate:
         rows = tasks.take(
@@ -191,7 +216,7 @@ def _partial_dependence(
         rows = replace(rows, covariates=filled(rows.covariates, values), extras=extras)
     else:
         rows = replace(rows, x=filled(rows.x, values), extras=extras)
-    return before_context(posterior, rows).reshape(len(points), size, -1).mean(0)
+    return before_context(posterior, rows).reshape(len(points), size, -1)
 
 
 def _with_unseen_levels(tasks: Tasks) -> Tasks:

@@ -56,8 +56,7 @@ def coefficients(posterior: Fit) -> Explanation:
         fitted, estimate = draws[: -len(z)].mean(), Estimate.of_draws(draws[-len(z) :])
         if (gap := abs(fitted - estimate.mean)) > _FARTHEST_FIT * estimate.stddev > 1e-9 * gap:
             astray.append(f"{name} to be {fitted:.4g}")
-        add_row(rows, name, estimate)
-        changes += [next(reversed(rows))] * is_change
+        changes += [add_row(rows, name, estimate)] * is_change
     if astray:
         notes.append(
             f"The fit has not converged: its predictions take {astray[0]}. Fit with more steps, or "
@@ -65,7 +64,8 @@ def coefficients(posterior: Fit) -> Explanation:
         )
     likelihood, schema = cast(Linear, posterior.model).observation, posterior.schema
     notes += [*notes_on_scale(likelihood, schema), *notes_on_columns(schema)]
-    return Explanation(rows, notes, ratios=changes if ratio_of(likelihood) else [])
+    ratios = {name: rows[name] for name in changes if ratio_of(likelihood)}
+    return Explanation(rows, notes, ratios=ratios)
 
 
 class _Row(NamedTuple):

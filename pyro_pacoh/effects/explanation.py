@@ -60,35 +60,39 @@ class Explanation:
     """The rows of `effects()`, what to say below them, and the curves of `plots.effects`.
 
     Attributes:
-        ratios: the rows that are changes in a logarithm, and so are also shown as factors.
+        ratios: for some rows, the change in a logarithm, which is shown as a factor.
     """
 
     rows: Mapping[str, Estimate]
     notes: list[str]
     curves: list[Curve] = field(default_factory=list)
-    ratios: list[str] = field(default_factory=list)
+    ratios: Mapping[str, Estimate] = field(default_factory=dict)
 
     def table(self, level: float) -> pd.DataFrame:
         check_level(level)
         rows = [(each.mean, each.stddev, *each.interval(level)) for each in self.rows.values()]
         table = Summary(rows, index=list(self.rows), columns=["mean", "stddev", "lower", "upper"])
         if self.ratios:
+            logs = [(each.mean, *each.interval(level)) for each in self.ratios.values()]
             with np.errstate(over="ignore"):
-                factors = np.exp(table.loc[self.ratios, ["mean", "lower", "upper"]])
+                factors = pd.DataFrame(np.exp(logs), list(self.ratios))
             table[["ratio", "ratio_lower", "ratio_upper"]] = factors
         table.attrs["notes"] = [f"The intervals hold {100 * level:g}%.", *self.notes]
         return table
 
     def to_array(self) -> np.ndarray:
         """As bytes, since a saved prior holds arrays of numbers only."""
-        parts = [self.rows, self.notes, self.curves, *self.ratios]
+        parts = [self.rows, self.notes, self.curves, self.ratios]
         return np.frombuffer(json.dumps(parts).encode(), np.uint8)
 
     @classmethod
     def from_array(cls, array: np.ndarray) -> Self:
         try:
             rows, notes, curves, *ratios = json.loads(array.tobytes())
-            rows = {name: Estimate(*each) for name, each in rows.items()}
+            rows, ratios = (
+                {name: Estimate(*each) for name, each in part.items()}
+                for part in (rows, dict(*ratios))  # an older file has no ratios
+            )
             return cls(rows, notes, [Curve(*each) for each in curves], ratios)
         except (AttributeError, TypeError, ValueError) as error:
             raise FormatError(f"The saved effects are damaged: {error!r}. Save anew.") from None
@@ -130,8 +134,9 @@ def notes_on_columns(schema: Schema) -> list[str]:
     return notes
 
 
-def add_row(rows: dict[str, Estimate], name: str, estimate: Estimate) -> None:
-    """A column that is itself called "noise", say, must not take that row's place."""
+def add_row(rows: dict[str, Estimate], name: str, estimate: Estimate) -> str:
+    """Returns its name: a column called "noise", say, must not take that row's place."""
     while name in rows:
         name += "_"
     rows[name] = estimate
+    return name

@@ -8,6 +8,7 @@ import numpy as np
 
 from .. import likelihoods
 from ..likelihoods import Likelihood
+from ..likelihoods.warps import Positive
 from ..tasks import Schema
 
 
@@ -43,6 +44,11 @@ def ratio_of(likelihood: Likelihood) -> str | None:
     """What a change in f multiplies, if f is a logarithm."""
     link = likelihood.link or ""
     return "the odds" if "log odds" in link else "the target" if "logarithm" in link else None
+
+
+def multiplies_target(likelihood: Likelihood) -> bool:
+    """Whether f is the target's logarithm, if only below a learned knee."""
+    return isinstance(likelihood.warp, Positive) or ratio_of(likelihood) == "the target"
 
 
 def notes_on_scale(likelihood: Likelihood, schema: Schema) -> list[str]:
