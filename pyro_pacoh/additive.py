@@ -11,6 +11,7 @@ Additive(1 [1] + x [0.5])
 
 from .families.additive import Additive, Factor, Scaled, Serial, Varying
 from .families.jumps import Jumps
+from .families.scores import BoundedOrdinal
 from .families.softplus import SoftplusNegativeBinomial
 from .families.terms import (
     Basis,
@@ -33,6 +34,7 @@ __all__ = [
     "AdditiveGP",
     "Basis",
     "Beyond",
+    "BoundedOrdinal",
     "Curve",
     "Exponential",
     "Factor",

@@ -176,8 +176,8 @@ def network(reading: Reading) -> TransformedGP:
     return TransformedGP(likelihood=reading.target.likelihood, logarithms=_logarithms(reading))
 
 
-# From the cheapest on, so that a time budget cuts the dearest.
-FORMULAS = {"mixed": mixed, "periodic": periodic, "scaled": scaled, "additive": additive}
+# The simplest that suits the table comes first and the dearest last, which a time budget cuts.
+FORMULAS = {"periodic": periodic, "mixed": mixed, "scaled": scaled, "additive": additive}
 
 
 def _course(reading: Reading, axis: Input) -> list[Term]:

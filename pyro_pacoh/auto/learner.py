@@ -46,6 +46,7 @@ _LONGEST_FORECAST_CONTEXT = 32  # beyond it, the forecast objective costs more t
 _REFUSED = ("objective", "scaling", "stop_after")
 _OF_AN_OPTIMISER = ("learning_rate", "decay", "batch_size")
 _READINGS_PRIOR = 0.5  # unlike two formulas, two readings are seldom both about right
+_CLEAR_WIN = 4.0  # in nats of all held-out forecasts
 _CYCLIC = ("periodic", "scaled", "additive")
 
 
@@ -274,10 +275,9 @@ class Auto(Learner):
         return replace(trial, rounds=rounds), _use_in_words(size, cuts, bool(later))
 
     def _formulas(self, reading: Reading) -> list[str]:
-        """The additive members. By default `periodic` takes the place of `mixed`."""
-        idle = "periodic" if not reading.cycles else "mixed" if self.members is None else None
+        """The additive members. The readings of the target compete under the first."""
         asked = FORMULAS if self.members is None else self.members
-        return [name for name in FORMULAS if name in asked and name != idle]
+        return [n for n in FORMULAS if n in asked and (reading.cycles or n != "periodic")]
 
     def _models(self, tasks: Tasks, reading: Reading) -> dict[str, Model]:
         """The members that an optimiser fits."""
@@ -306,9 +306,13 @@ def _readings_compete(
     written = {n: FORMULAS[name](replace(reading, target=each)) for n, each in readings.items()}
     contest.run({n: _plan(n, formula, sample=True) for n, formula in written.items()}, "readings")
     members = contest.members
-    weights, _ = stacked(
-        np.stack([each.scores for each in members]), trainer.trial, _READINGS_PRIOR
-    )
+    scores = np.stack([each.scores for each in members])
+    # A ceiling was read from all rows, the held-out ones too, so a narrow win says nothing for it.
+    is_open = np.array([not readings[each.name].has_ceiling for each in members])
+    totals = average_scores(scores, trainer.trial) * trainer.trial.counts.sum()
+    stays = is_open | (totals > totals[is_open].max(initial=-math.inf) + _CLEAR_WIN)
+    weights = np.zeros(len(members))
+    weights[stays], _ = stacked(scores[stays], trainer.trial, _READINGS_PRIOR)
     ranked = [members[i] for i in np.argsort(-weights, kind="stable") if weights[i] or not i]
     names = [name, *(member.name for member in ranked[1:])]
     contest.members = [member._replace(name=n) for n, member in zip(names, ranked, strict=True)]

@@ -8,6 +8,7 @@ import numpy as np
 
 from .. import likelihoods
 from ..errors import InputError
+from ..families.scores import BoundedOrdinal
 from ..families.softplus import SoftplusNegativeBinomial
 from ..likelihoods import Likelihood
 from ..likelihoods.warps import Positive, Skew
@@ -42,6 +43,10 @@ class TargetReading:
 
     kind: str
     likelihood: Likelihood
+
+    @property
+    def has_ceiling(self) -> bool:
+        return self.kind in ("ordinal", "proportion")
 
     @property
     def multiplicative(self) -> Likelihood:
@@ -102,7 +107,7 @@ def read_target(tasks: Tasks, kind: str | None, bounds: Bounds | None) -> Target
         limits[:] = np.nanmin(y, 0), np.nanmax(y, 0)
     if "positive" in kinds and (limits[0] == 0).all() and _has_a_hurdle(y, tasks):
         kinds.append("hurdle")
-    readings = [TargetReading(each, _likelihood(tasks, each, y)) for each in kinds]
+    readings = [TargetReading(each, _likelihood(tasks, each, y, len(kinds) > 1)) for each in kinds]
     return Target(readings, limits, names, typical(tasks))
 
 
@@ -193,7 +198,7 @@ def _bounds_in_words(bounds: np.ndarray) -> str:
     return "do not go " + " or ".join(f"{s} {listed(v)}" for s, v in sides if np.isfinite(v).any())
 
 
-def _likelihood(tasks: Tasks, kind: str, y: np.ndarray) -> Likelihood:
+def _likelihood(tasks: Tasks, kind: str, y: np.ndarray, is_guess: bool) -> Likelihood:
     measures = dict(tasks.schema.measures)
     if kind == "count":
         knee = _room_above(max(_rates(tasks).max(), 1e-300), _COUNTS_ROOM)
@@ -205,7 +210,7 @@ def _likelihood(tasks: Tasks, kind: str, y: np.ndarray) -> Likelihood:
     others = {
         "proportion": likelihoods.Beta,
         "binary": likelihoods.Bernoulli,
-        "ordinal": likelihoods.Ordinal,
+        "ordinal": BoundedOrdinal if is_guess else likelihoods.Ordinal,
         "classes": likelihoods.Categorical,
     }
     if kind in others:

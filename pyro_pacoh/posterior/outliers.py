@@ -16,6 +16,7 @@ from .gibbs import StackedGibbs
 
 _SUSPECT_RATIO = 5.0  # times the distance from a task's median within which most of it lies
 _MOST_OF_A_TASK = 0.74
+_RARE = 0.05
 _LEAST_PROBABILITY = 1e-5
 
 
@@ -28,23 +29,35 @@ def suspects(tasks: Tasks, typical: np.ndarray, only_gross: bool = False) -> np.
     """
     y = tasks.y.numpy().reshape(len(tasks.y), len(typical))
     found = np.zeros(y.shape, bool)
-    if tasks.schema.classes or "trials" in tasks.extras or tasks.sizes.max(initial=0) < 2:
+    if tasks.schema.classes or "trials" in tasks.extras or not len(y):
         return found
     is_known = np.asarray(tasks.extras.get("observed", np.ones(y.shape, bool))).reshape(y.shape)
     is_known = is_known & (np.asarray(tasks.extras.get("censored", 0)).reshape(-1, 1) == 0)
     rates = y / np.asarray(tasks.extras.get("exposure", 1)).reshape(-1, 1)
     for column, own in enumerate(is_known.T):
         values, owners, middle = rates[own, column], tasks.owners[own], typical[column]
-        scales = [(values, middle)]
-        if len(values) and values.min() >= 0 and middle > 0:
-            room = 0 if values.min() > 0 else min(values[values > 0].min(initial=np.inf), middle)
-            scales.append((np.log(values + room), np.log(middle + room)))
+        is_code = _negative_codes(y[own, column], owners, only_gross) & (middle >= 0)
+        scales, amounts = [(values, middle)], np.where(is_code, 0.0, values)
+        if len(values) and amounts.min() >= 0 and middle > 0:
+            room = 0 if amounts.min() > 0 else min(amounts[amounts > 0].min(initial=np.inf), middle)
+            scales.append((np.log(amounts + room), np.log(middle + room)))
         for values, middle in scales:
             offsets, is_far = _far_from_the_rest(values, owners, middle)
-            if only_gross:
-                is_far &= outlying(offsets) | outlying(values)
-            found[own, column] |= is_far
+            if only_gross:  # a task of one row has only the other tasks to stand apart from
+                is_far = (is_far & outlying(offsets)) | (
+                    (is_far | (tasks.sizes[owners] == 1)) & outlying(values)
+                )
+            found[own, column] |= is_far | is_code
     return found
+
+
+def _negative_codes(y: np.ndarray, owners: np.ndarray, only_gross: bool) -> np.ndarray:
+    """A −1 or a −9 among amounts need not be far from them to rule out their logarithm."""
+    is_negative = y < 0
+    if only_gross and (len(np.unique(y[is_negative])) > 1 or is_negative.sum() > _RARE * len(y)):
+        return np.zeros(len(y), bool)
+    are_few = 2 * np.bincount(owners, is_negative) <= np.bincount(owners)
+    return is_negative & (y == y.round()) & are_few[owners]
 
 
 def _far_from_the_rest(

@@ -61,6 +61,46 @@ def test_whole_numbers_are_forecast_beyond_their_range():
     assert adapted.predict([9.0]).quantile(0.9) > top
 
 
+def test_a_narrow_win_does_not_make_measurements_a_score():
+    frame = growth(20, 0.4).assign(y=lambda rows: (3 + rows["y"] - 0.2 * rows["day"]).round())
+    top, posterior = frame["y"].max(), fit(tasks_of(frame, x=["day"]))
+    # From day 3 to day 12 the truth rises by 2.7.
+    assert posterior.adapt(np.arange(4.0), np.full(4, top - 1)).predict([12.0]).mean > top + 0.5
+
+
+def test_a_context_beyond_a_guessed_scale_is_believed():
+    frame = growth(40, 0.5)
+    frame["y"] = np.array([1, 2, 5, 6])[np.digitize(frame["y"], [0.5, 1.7, 3])]
+    posterior = fit(tasks_of(frame, x=["day"]))
+    assert "is an ordered score" in posterior.decisions[0]
+    assert posterior.adapt(np.arange(4.0), [9, 10, 10, 11]).predict([3.0]).mean > 8
+
+
+def test_a_small_negative_code_and_a_wrong_lone_row_are_set_aside():
+    frame = growth(25, 0.5).assign(y=lambda rows: 10 * np.exp(rows["y"]))
+    train, new = frame[:192], frame[192:]
+    wrong = train.assign(y=train["y"].mask(train.index == 11, -1))
+    wrong = pd.concat([wrong, pd.DataFrame({"id": [50], "day": 0, "y": 1e9}, [500])])
+    with pytest.warns(pacoh.ReliabilityWarning, match="-1 at task 1, row 11 .*1 more.* set aside"):
+        posterior = fit(tasks_of(wrong, ["day"]))
+    with pytest.warns(pacoh.ReliabilityWarning, match="-1 at .*row 194 .* set aside"):
+        found = posterior.adapt(new[:4].assign(y=new["y"].mask(new.index == 194, -1)))
+    expected = fit(tasks_of(train.drop(11), ["day"])).adapt(new[:4].drop(194))
+    np.testing.assert_allclose(found.predict([6.0]).mean, expected.predict([6.0]).mean, rtol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["positive", "count"])
+def test_effects_are_ratios_too_where_the_model_multiplies(kind, tmp_path):
+    frame = growth(30, 0.3).assign(y=lambda rows: 5 * np.exp(rows["y"] - 0.3 * rows["day"]))
+    if kind == "count":
+        frame["y"] = np.random.default_rng(0).poisson(frame["y"])
+    fit(tasks_of(frame, ["day"]), target=kind).save(tmp_path / "auto.pacoh")
+    day = pacoh.load(tmp_path / "auto.pacoh").effects().loc["day"]
+    # The noise of 0.3 leaves the slope an error of 0.3/√(30·42), and counting about as much again.
+    assert np.log(day["ratio"]) == pytest.approx(0.2, abs=0.04)
+    assert 0.015 < np.log(day["ratio_upper"] / day["ratio_lower"]) < 0.09
+
+
 def test_an_input_below_the_range_is_not_clamped_and_widens_the_forecast():
     adapted = fit(tasks_of(BASE)).adapt(BASE[:3])
     least = BASE["size"].min()
@@ -102,7 +142,9 @@ def test_dates_bring_their_weekdays():
     frame["y"] = frame["id"] + 2.0 * (frame["day"].dt.day_of_week == 6) - 3
     frame["y"] += np.random.default_rng(0).normal(0, 0.1, 128)
     later = pd.DataFrame({"id": 0, "day": pd.date_range("2024-04-02", periods=7)})
-    found = fit(tasks_of(frame, x=["day"]), ["periodic"]).predict(later)
+    posterior = fit(tasks_of(frame, x=["day"]), None)
+    assert posterior.weights["mixed"] == 0
+    found = posterior.predict(later)
     np.testing.assert_allclose(
         found["mean"], 2.0 * (later["day"].dt.day_of_week == 6) - 3, atol=0.3
     )

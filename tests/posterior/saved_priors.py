@@ -20,6 +20,7 @@ from pyro_pacoh import BNN, GP, MLP, Descent, Linear, baselines, kernels, likeli
 from pyro_pacoh.families import terms
 from pyro_pacoh.families.additive import Additive
 from pyro_pacoh.families.jumps import Jumps
+from pyro_pacoh.families.scores import BoundedOrdinal
 from pyro_pacoh.families.softplus import SoftplusNegativeBinomial
 from pyro_pacoh.families.unseen import Beyond, Future
 from pyro_pacoh.inference.low_rank import LowRankLaplace
@@ -211,6 +212,7 @@ TABLE_CASES = {
     "private-levels": TableCase(
         small_linear(), {"task": ["ward", "bed"], "pooled": ["bed", "rater"]}
     ),
+    "guessed-scale": TableCase(small_linear(BoundedOrdinal()), {"y": "count"}),
     "in-time": TableCase(IN_TIME, {"y": "count"}),
     "updated": TableCase(FROM_MODEL, {}, {"method": pacoh.SVGD(4)}),
     "auto-readings": TableCase(pacoh.Auto(members=["mixed"]), {"x": "date", "y": "count"}, {}),
