@@ -65,7 +65,8 @@ def fit(
         stop_after: pause after this step; `posterior.resume()` goes on.
         validation: other tasks, scored 20 times in the schedule. The best state is kept, and the
             fit stops after `patience` scores without a better one.
-        checkpoint: a file to which the fit so far is saved, 20 times in the schedule.
+        checkpoint: a file to which the fit so far is saved, 20 times in the schedule. While a
+            finished prior is there, an unfinished fit goes beside it, to NAME.partial.pacoh.
         executor: a `concurrent.futures` executor for the chains, or for `Auto`'s members. Without
             one they share this machine's cores.
         distributed: share each step's tasks among the processes of `torch.distributed`, which

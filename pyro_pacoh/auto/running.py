@@ -76,7 +76,7 @@ class Contest:
     def save(self, posterior: Callable[[], Posterior]) -> None:
         """Write the checkpoint, if there is to be one."""
         if self.options.checkpoint is not None and self._is_first_process:
-            storage.save(posterior(), self.options.checkpoint)
+            storage.checkpoint(posterior(), self.options.checkpoint)
 
     def _attempts(self, jobs: list[tuple[Any, ...]], label: str) -> dict[int, _Attempt]:
         """By position. The processes of a group take turns at the jobs, and all get all results."""

@@ -8,11 +8,10 @@ saves the fit so far, beside any finished prior at --out, and --resume goes on.
 
 import argparse
 import warnings
-from itertools import count
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError, PacohError, ReliabilityWarning
+from ..errors import InputError, ReliabilityWarning
 from .arguments import add_table, check_output, path, with_flags
 from .models import OPTIONS, add_model, build_model
 from .training import SETTINGS, add_columns, add_settings, fit_settings, table_options
@@ -54,6 +53,7 @@ def _flag(name: str) -> str:
 def run(args: argparse.Namespace) -> None:
     import pyro_pacoh as pacoh
 
+    from ..posterior.storage import partial_path
     from ..posterior.training import digest
     from .tables import read_tasks
 
@@ -75,7 +75,7 @@ def run(args: argparse.Namespace) -> None:
         raise InputError("The reference is the training table. Give other tasks, or --shift-check.")
     tasks[:1].split_points(1, args.by or "random")  # refuse a wrong name before the fit
     print(tasks, flush=True)
-    partial = _partial_path(args.out)
+    partial = partial_path(args.out)
     watch: dict[str, Any] = {
         "progress": not args.quiet,
         "checkpoint": partial if args.checkpoint else None,
@@ -103,22 +103,6 @@ def run(args: argparse.Namespace) -> None:
         )
         posterior.save(args.out)
         print("Added reference scores, so predict will flag a task that is unlike these.")
-
-
-def _partial_path(out: Path) -> Path:
-    """Where an unfinished fit goes: to `out` or beside it, but never over anything finished."""
-    numbers = ("" if number == 1 else number for number in count(1))
-    beside = (out.with_name(f"{out.stem}.partial{each}{out.suffix}") for each in numbers)
-    return out if _is_free(out) else next(filter(_is_free, beside))
-
-
-def _is_free(path: Path) -> bool:
-    if not path.is_file() or not path.stat().st_size:
-        return not path.is_dir()
-    try:
-        return not _opened(path).is_finished
-    except (PacohError, OSError):
-        return False
 
 
 def _opened(path: Path) -> Any:

@@ -2,7 +2,7 @@
 
 If the new task and the R reference tasks are exchangeable, its rank is uniform, so
 p = (1 + #{references that score no higher}) / (R + 1) is a valid p-value for any fit. Only
-quantiles of the references are kept, so among more than 99 of them p is rounded up a little.
+rounded quantiles of the references are kept, so p is rounded up a little.
 """
 
 import math
@@ -23,6 +23,7 @@ from .density import evenly
 # Scores are kept at each size up to 16, and then at sizes that grow by a quarter up to 256.
 SIZES = np.unique(np.r_[1:16, np.geomspace(16, 256, 13).round()]).astype(int)
 _MOST_REFERENCES = 5000
+_STEP, _WIDEST = 0.02, np.sqrt(SIZES)  # in standard deviations, which outliers must not inflate
 
 
 def reference_of(
@@ -54,7 +55,14 @@ def reference_of(
             jobs.append((_members(posterior, len(train)), train, rest, by, child_seed(seed, k)))
         label = "reference scores" if progress else None
         scores = np.concatenate(run_jobs(_fold_scores, jobs, executor, label))
-    return Reference(by, SIZES, *quantiles_of(scores))
+    return Reference(by, SIZES, *quantiles_of(_rounded_down(scores)))
+
+
+def _rounded_down(scores: np.ndarray) -> np.ndarray:
+    """Each column on a grid about its mean. An exact score would give its task away."""
+    finite = np.ma.masked_invalid(scores)
+    centre, step = finite.mean(0).filled(0), _STEP * finite.std(0).filled(0).clip(0.1, _WIDEST)
+    return centre + step * np.floor((scores - centre) / step)
 
 
 def check_shift(

@@ -74,7 +74,7 @@ def run(start: Fit, training: Training, options: Options) -> Posterior:
         training = training.having_seen("validate", conformed)
 
     def checkpoint(fit: Fit) -> None:
-        storage.save(Posterior.of(fit, training=training), cast(str, options.checkpoint))
+        storage.checkpoint(Posterior.of(fit, training=training), cast(str, options.checkpoint))
 
     fit = advance(start, options, None if options.checkpoint is None else checkpoint)
     return Posterior.of(fit, training=training)

@@ -159,7 +159,8 @@ def resume(posterior: Posterior, tasks: Tasks | None, given: Mapping[str, Any]) 
             f"fit again. The options here are {', '.join(known)}."
         )
     options, stacking = Options(**given), posterior.stacking
-    if tasks is not None and not posterior.training.is_of(posterior.conformed(tasks)):
+    labelled = posterior.with_labels_of(tasks)
+    if tasks is not None and not posterior.training.is_of(labelled.conformed(tasks)):
         raise InputError(
             "These are not the tasks that the fit began with. Pass those, in the same order; to "
             "learn from other tasks, use refit."

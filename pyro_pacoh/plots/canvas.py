@@ -71,6 +71,8 @@ def text(label: Any) -> str:
 def legend(axes: list[Axes]) -> None:
     """One legend for all panels, where it hides no data."""
     handles, labels = axes[0].get_legend_handles_labels()
+    if not handles:
+        return
     options: dict[str, Any] = {"frameon": False, "fontsize": "small"}
     figure = axes[0].figure
     if len(axes) > 1 and figure.axes == axes and figure.get_constrained_layout():

@@ -24,6 +24,7 @@ from .training import LEVELS
 _TAIL = 3.0
 # A target that ties with a calibration point stays inside, in spite of rounding.
 _SLACK = 1e-4
+_STEPS_AN_OCTAVE = 128
 _UNUSUAL_SIZES = 0.1
 _FALSE_ALARMS = 1e-3
 
@@ -62,12 +63,12 @@ class Calibration:
         return cls(tables, **described).summarised()
 
     def summarised(self) -> "Calibration":
-        """With the scores at `LEVELS` alone. A level between two of them takes the higher."""
+        """With rounded scores at `LEVELS` alone. A level between two of them takes the higher."""
         tables = []
         for scores, masses in self.tables:
             levels = np.append(LEVELS, 1.0).clip(max=masses.max(initial=0.0))
             places = np.searchsorted(masses, levels - 1e-9)
-            tables.append(np.stack([np.append(scores, 0.0)[places], levels]))
+            tables.append(np.stack([_rounded_up(np.append(scores, 0.0)[places]), levels]))
         return replace(self, tables=tables)
 
     @property
@@ -193,6 +194,12 @@ def _forecast_along(contexts: Tasks, queries: Tasks) -> str | None:
 def _log_splits(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """ln of the number of ways to split things into two parts of these sizes."""
     return -np.log1p(first + second) - betaln(first + 1, second + 1)
+
+
+def _rounded_up(scores: np.ndarray) -> np.ndarray:
+    """To a grid of about 1%. An exact score would tell whoever has a row that it was used."""
+    mantissas, exponents = np.frexp(scores)
+    return np.ldexp(np.ceil(mantissas * _STEPS_AN_OCTAVE) / _STEPS_AN_OCTAVE, exponents)
 
 
 def _loosened(scores: np.ndarray) -> np.ndarray:

@@ -28,6 +28,7 @@ from .gibbs import StackedGibbs, possible
 from .guards import warn_of_context
 from .outliers import implausible, set_aside, suspects
 from .overlaps import seen_before
+from .privacy import with_labels
 from .scores import Scores, as_episodes, evaluate
 from .simulation import log_jacobians
 from .summary import describe
@@ -156,7 +157,8 @@ class Posterior:
         """The posterior with its training tasks again, if they are given."""
         if tasks is None:
             return self
-        tasks = self.conformed(tasks)
+        posterior = self.with_labels_of(tasks)
+        tasks = posterior.conformed(tasks)
         if not self.training.is_of(tasks, in_any_order):
             order = "" if in_any_order else ", in the same order"
             raise InputError(
@@ -164,7 +166,12 @@ class Posterior:
                 f"{self.training.count:,} of those{order}. Other tasks go to refit, or in "
                 "held_out= where that is offered."
             )
-        return replace(self.with_fits(tasks=tasks), training=self.training.with_tasks(tasks))
+        return replace(posterior.with_fits(tasks=tasks), training=self.training.with_tasks(tasks))
+
+    def with_labels_of(self, tasks: Any) -> Self:
+        """With the labels of levels that a file left out, if these are the training tasks."""
+        fits = {name: with_labels(fit, tasks, self.training) for name, fit in self.fits.items()}
+        return replace(self, fits=fits)
 
     def without_tasks(self) -> Self:
         """A copy that predicts alike, and is small enough to send to a worker."""

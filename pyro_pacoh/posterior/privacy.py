@@ -4,8 +4,9 @@ The label, the size and the effect of a level that only one task has describe th
 prior such a level is new, so it is learned again from the context that comes with it.
 """
 
-from collections.abc import Collection
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,24 +15,54 @@ from torch import Tensor
 from ..families.pooling.survey import saved_levels, with_levels
 from ..runtime.isolation import isolated
 from ..runtime.tracing import RunAt, RunGiven
+from ..tasks import Schema, Tasks
 from ..tasks.names import matches
 from .fit import Fit
+from .training import Training, digest, shared_levels
 
 
-def shared_levels(fits: Collection[Fit]) -> list[np.ndarray]:
-    """For each pooled column, a mask of the levels that may be saved.
-
-    They span several tasks, and are no part of the tasks' key, as the patient of two eyes is.
-    """
-    data = next(iter(fits)).model.data
+def public_levels(fits: Sequence[Fit], training: Training) -> list[np.ndarray]:
+    """For each pooled column, a mask of the levels that may be saved."""
+    data = fits[0].model.data
     masks = [np.ones(len(column.levels), bool) for column in data.schema.pooled]
-    if not all(fit.model.data.statistics.of_whole_tasks for fit in fits):
-        return masks  # a user's code counts on the levels' numbers
-    surveyed = saved_levels(data.statistics)
-    for i, column in enumerate(data.schema.pooled):
-        is_open = i in surveyed and not matches(column.name, data.schema.task_columns)
-        masks[i] &= is_open and surveyed[i].spans_tasks.cpu().numpy()
-    return masks
+    if training.shared_levels and not are_surveyed(fits):
+        masks = list(training.shared_levels)
+    elif are_surveyed(fits):  # which an older file is too, though it lacks its tasks
+        surveyed = saved_levels(data.statistics)
+        for i, mask in enumerate(masks):
+            mask &= i in surveyed and surveyed[i].spans_tasks.cpu().numpy()
+    return _without_the_key(data.schema, masks)
+
+
+def are_surveyed(fits: Sequence[Fit]) -> bool:
+    """Whether the library owns the levels' sites, and so can take some out."""
+    return all(fit.model.data.statistics.of_whole_tasks for fit in fits)
+
+
+def _without_the_key(schema: Schema, masks: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """A part of the tasks' key names them, as the patient does two eyes."""
+    pairs = zip(schema.pooled, masks, strict=True)
+    return [mask & (not matches(column.name, schema.task_columns)) for column, mask in pairs]
+
+
+def unlabelled(schema: Schema, masks: Sequence[np.ndarray]) -> Schema:
+    """For a user's code, which counts on the levels' numbers: the others only lose their labels."""
+    columns = []
+    for column, mask in zip(schema.pooled, masks, strict=True):
+        needed = range(len(np.trim_zeros(mask, "b")))
+        levels = tuple(column.levels[i] if mask[i] else f"(level {i}, not saved)" for i in needed)
+        columns.append(replace(column, levels=levels))
+    return replace(schema, pooled=tuple(columns))
+
+
+def with_labels(fit: Fit, tasks: Any, training: Training) -> Fit:
+    """The inverse of `unlabelled`, if these are the training tasks."""
+    if not isinstance(tasks, Tasks) or tasks.schema == fit.schema or not fit.schema.pooled:
+        return fit
+    masks = _without_the_key(tasks.schema, shared_levels(tasks))
+    if unlabelled(tasks.schema, masks) != fit.schema or digest(tasks) != training.digest:
+        return fit
+    return replace(fit, model=fit.model.attach(replace(fit.model.data, schema=tasks.schema)))
 
 
 def restricted(fit: Fit, masks: list[np.ndarray]) -> tuple[Fit, Tensor]:

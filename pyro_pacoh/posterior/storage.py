@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import fields, replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,7 @@ from .calibration import Calibration
 from .fit import Fit
 from .overlaps import Seen
 from .posterior import Posterior, Reference, Stacking
-from .privacy import restricted, shared_levels
+from .privacy import are_surveyed, public_levels, restricted, unlabelled
 from .support import Support
 from .training import Training, digest
 from .upgrade import upgrade
@@ -55,13 +56,15 @@ def save(posterior: Posterior, path: str | os.PathLike[str]) -> None:
     """See `HyperPosterior.save`."""
     members: list[dict[str, Any]] = []
     arrays = {"weights": posterior.shares, "limits": posterior.support.limits}
-    masks = shared_levels(posterior.fits.values())
+    fits, training = list(posterior.fits.values()), posterior.training
+    masks, can_drop = public_levels(fits, training), are_surveyed(fits)
     for i, (name, fit) in enumerate(posterior.fits.items()):
-        member, own = _parts(fit, masks)
+        member, own = _parts(fit, masks if can_drop else [])
+        if not can_drop:
+            member["schema"] = unlabelled(fit.schema, masks).to_json()
         members.append({"name": name} | member)
         arrays |= within(f"members/{i}", own)
-    training = posterior.training
-    if not all(mask.all() for mask in masks):
+    if can_drop and not all(mask.all() for mask in masks):
         schema, tasks = Schema.from_json(members[0]["schema"]), posterior.tasks
         # The digest counts on the levels' numbers.
         training = replace(
@@ -70,10 +73,11 @@ def save(posterior: Posterior, path: str | os.PathLike[str]) -> None:
     arrays |= within("extents", training.extents) | within("effects", posterior.saved_effects)
     manifest = {
         "members": members,
-        "training": _besides(training, "extents", "seen")
+        "training": _besides(training, "extents", "seen", "shared_levels")
         | {"seen": [[each.use, each.checksum] for each in training.seen]},
         "support": _besides(posterior.support, "lower", "upper", "least"),
         "stretch": posterior.stretch,
+        "is_finished": posterior.is_finished,
         **dict.fromkeys(("stacking", "calibration", "reference")),
     }
     if stacking := posterior.stacking:
@@ -94,6 +98,35 @@ def save(posterior: Posterior, path: str | os.PathLike[str]) -> None:
         manifest["reference"] = {"by": reference.pop("by")}
         arrays |= within("reference", reference)
     archive.write(Path(path), manifest, {name: _array(each) for name, each in arrays.items()})
+
+
+def checkpoint(posterior: Posterior, path: str | os.PathLike[str]) -> None:
+    """Save the fit so far. Only a finished one takes the place of a finished prior."""
+    path, partial = Path(path), partial_path(Path(path))
+    if posterior.is_finished:
+        save(posterior, path)
+        if partial != path:
+            partial.unlink(missing_ok=True)
+        return
+    if partial != path and not partial.exists():
+        warn(f"{path} stays as it is until this fit has finished. Checkpoints go to {partial}.")
+    save(posterior, partial)
+
+
+def partial_path(path: Path) -> Path:
+    """Where an unfinished fit goes: to `path` or beside it, but never over anything finished."""
+    numbers = ("" if number == 1 else number for number in count(1))
+    beside = (path.with_name(f"{path.stem}.partial{each}{path.suffix}") for each in numbers)
+    return path if _is_free(path) else next(filter(_is_free, beside))
+
+
+def _is_free(path: Path) -> bool:
+    if not path.is_file() or not path.stat().st_size:
+        return not path.is_dir()
+    try:
+        return not archive.read(path)[0].get("is_finished", True)
+    except (PacohError, OSError):
+        return False
 
 
 def _besides(record: Any, *names: str) -> dict[str, Any]:

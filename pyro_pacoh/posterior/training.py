@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from ..errors import InputError
 from ..tasks import Episodes, Tasks
@@ -27,6 +28,8 @@ class Training:
         seen: the training tasks first, then all others that had a say in the posterior.
         has_separate_scale: whether the tasks given as `scaling=` share no data with these.
         is_tuned: whether the settings were chosen by looking at the training tasks.
+        shared_levels: for each pooled column, a mask of the levels that several tasks have. It is
+            not saved.
     """
 
     count: int = 0
@@ -36,12 +39,13 @@ class Training:
     seen: tuple[Seen, ...] = (Seen("train", None),)
     has_separate_scale: bool = False
     is_tuned: bool = False
+    shared_levels: tuple[np.ndarray, ...] = ()
 
     @classmethod
     def of(cls, tasks: Tasks, scaling: object = None) -> "Training":
         """Of the tasks of a fit, and its argument `scaling`."""
         sizes = int(tasks.sizes.min()), int(tasks.sizes.max())
-        training = cls(len(tasks), sizes, extents(tasks), digest(tasks), (Seen.of("train", tasks),))
+        training = cls(len(tasks), sizes, extents(tasks), digest(tasks)).with_tasks(tasks)
         if not isinstance(scaling, Tasks):
             return training
         training = training.having_seen("scale", scaling.conform(tasks.schema))
@@ -60,7 +64,8 @@ class Training:
         return Seen.of("", tasks).checksum in [each.checksum for each in self.seen]
 
     def with_tasks(self, tasks: Tasks) -> "Training":
-        return replace(self, seen=(Seen.of("train", tasks), *self.seen[1:]))
+        seen = Seen.of("train", tasks), *self.seen[1:]
+        return replace(self, seen=seen, shared_levels=shared_levels(tasks))
 
     def without_tasks(self) -> "Training":
         return replace(self, seen=tuple(Seen(each.use, each.checksum) for each in self.seen))
@@ -92,6 +97,16 @@ class Training:
                 others.append(Seen("start", each.checksum, rest))
         is_tuned = self.is_tuned or earlier.is_tuned
         return replace(self, seen=(*self.seen, *others), is_tuned=is_tuned)
+
+
+def shared_levels(tasks: Tasks) -> tuple[np.ndarray, ...]:
+    """See `Training`."""
+    masks = []
+    for i, column in enumerate(tasks.schema.pooled):
+        cells = pd.DataFrame({"level": tasks.extras["levels"][:, i].numpy(), "task": tasks.owners})
+        counts = cells.drop_duplicates()["level"].value_counts()
+        masks.append(counts.reindex(range(len(column.levels))).to_numpy() > 1)
+    return tuple(masks)
 
 
 def ranks_among(count: int) -> np.ndarray:

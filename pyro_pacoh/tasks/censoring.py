@@ -4,13 +4,13 @@ Tables disagree on what 1 means: right-censored here, "below the limit" in pharm
 "the event was seen" in survival analysis. Under either of the last two, the rows that are said to
 lie above their value hold the lowest values of all. A valid table may have a few such rows, as
 early dropouts, so codes are refused only if there are many, or if values pile up, as at a limit.
+Even that happens in valid tables, so sides that are spelled out only get a warning.
 """
 
 import numpy as np
 import pandas as pd
 from scipy.special import betaln
 
-from ..errors import InputError
 from .names import Locator
 
 # With fewer rows, chance alone could put the censored ones lowest.
@@ -23,10 +23,10 @@ _PILE = 4
 _CHANCE = 1e-6
 
 
-def check_censoring(
+def contradiction(
     name: str, y: np.ndarray, sides: np.ndarray, owners: np.ndarray, locate: Locator
-) -> None:
-    """Refuse rows that are censored on the side where the measured values lie."""
+) -> str | None:
+    """A message, if rows are censored on the side where the measured values lie."""
     for side, said, other, lie in ((1, "right", "left", "below"), (-1, "left", "right", "above")):
         is_censored, is_measured = ((sides == code) & ~np.isnan(y) for code in (side, 0))
         if is_censored.sum() < _FEWEST_CENSORED or is_measured.sum() < _FEWEST_MEASURED:
@@ -39,17 +39,17 @@ def check_censoring(
         )
         if _is_end_of_study(limits, measured):
             end = measured.max()
-            raise InputError(
+            return (
                 f"{marks} {side * end:g}, where {(measured == end).sum():,} measured ones pile up, "
                 f"as at a limit. If the column marks the rows that were measured, swap 'none' and "
                 f"{said!r}. If not, and that value is a limit, mark its rows too."
             )
         if _are_lower_limits(limits, measured) or _are_lower_limits_of_tasks(limits, measured):
-            raise InputError(
+            return (
                 f"{marks} the measured ones. If the true values lie {lie} these limits, write "
-                f"{other!r} or {-side}. If the codes are right, such rows say almost nothing: "
-                "leave them out."
+                f"{other!r} or {-side}."
             )
+    return None
 
 
 def _is_end_of_study(limits: pd.Series, measured: pd.Series) -> bool:

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..errors import InputError
-from .censoring import check_censoring
+from ..errors import InputError, ReliabilityWarning, warn
+from .censoring import contradiction
 from .columns import encode_columns, spans
 from .levels import UNKNOWN, encode_levels, group, nested_levels
-from .measures import check_successes, informative_rows, read_measure
+from .measures import check_successes, informative_rows, read_measure, says_sides
 from .missing import FIT_WITH_GAPS, refuse_missing
 from .names import Locator, column, has, listing, locator
 from .observations import Observations, earliest
@@ -93,7 +93,11 @@ def _measures(
     if y is not None and "trials" in found and not schema.classes:
         check_successes(y, found["trials"], locate)
     if y is not None and "censored" in found:
-        check_censoring(names["censored"], y, found["censored"], owners, locate)
+        name = names["censored"]
+        if doubt := contradiction(name, y, found["censored"], owners, locate):
+            if not says_sides(column(frame, name)):
+                raise InputError(f"{doubt} If the codes hold, write them as 'left' or 'right'.")
+            warn(doubt, ReliabilityWarning)
     return found
 
 

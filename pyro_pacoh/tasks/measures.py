@@ -79,6 +79,11 @@ def read_measure(
     return numbers
 
 
+def says_sides(values: pd.Series) -> bool:
+    """Whether censoring is given in words, which unlike 1 and −1 have only one meaning."""
+    return any(key(value).strip().lower() in ("left", "right") for value in values.unique())
+
+
 def report_absent(role: str, name: str) -> None:
     """Refuse rows that lack a measure of the training data, or say what is assumed of them."""
     lacks = f"The training tasks had {role}={name!r}, but these rows lack that column"

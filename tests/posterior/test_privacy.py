@@ -7,7 +7,10 @@ import zipfile
 import matplotlib.text
 import numpy as np
 import pandas as pd
+import pyro
+import pyro.distributions as dist
 import pytest
+import torch
 from matplotlib.figure import Figure
 
 import pyro_pacoh as pacoh
@@ -131,6 +134,81 @@ def test_a_checkpoint_without_some_levels_resumes(tmp_path):
     whole = pacoh.fit(pacoh.Linear(), tasks, "map", **options)
     noise = [each.phis["likelihood.noise"].item() for each in (resumed, whole)]
     assert noise[0] == pytest.approx(noise[1], rel=0.1)
+
+
+def own_model():
+    """It looks the levels up by their numbers, of which it knows 16."""
+
+    def hyper_prior():
+        return pyro.sample("effects", dist.Normal(torch.zeros(2, 16), 1.0).to_event())
+
+    def prior(effects):
+        return effects, pyro.sample("own", dist.Normal(0.0, 1.0))
+
+    def likelihood(hypothesis, x, y=None, *, levels):
+        effects, own = hypothesis
+        shift = (effects * (levels[..., None] == torch.arange(16))).sum((-1, -2))
+        with pyro.plate("rows", len(x)):
+            return pyro.sample("y", dist.Normal(own + shift, 0.3), obs=y)
+
+    return pacoh.MetaModel(hyper_prior, prior, likelihood)
+
+
+class Doubled(pacoh.Linear):
+    def prior(self, *given, **extras):
+        hypothesis = super().prior(*given, **extras)
+        return hypothesis._replace(f=2 * hypothesis.f)
+
+
+@pytest.mark.parametrize("model", [own_model(), Doubled()], ids=["MetaModel", "subclass"])
+def test_a_users_model_saves_no_label_of_one_task(model, tmp_path):
+    tasks = pacoh.Tasks.from_frame(households(6), **ROLES, pooled=["ward", "house"])
+    posterior = pacoh.fit(model, tasks, "map", **QUICK)
+    storage.save(posterior.without_tasks(), tmp_path / "prior")
+    text, loaded = contents(tmp_path / "prior")[1], pacoh.load(tmp_path / "prior", model=model)
+    assert "Jane" not in text
+    assert "the couple's" in text
+    new = households(2).assign(id="new")[:5]
+    asked, known = new[new["week"] >= 2], new[new["week"] < 2]
+    pd.testing.assert_frame_equal(loaded.predict(asked, known), posterior.predict(asked, known))
+    storage.save(loaded.with_tasks(tasks), tmp_path / "again")
+    assert contents(tmp_path / "again")[1] == text
+
+
+def test_a_users_model_resumes_with_the_labels_of_its_tasks(tmp_path):
+    tasks = pacoh.Tasks.from_frame(households(6), **ROLES, pooled=["ward", "house"])
+    pacoh.fit(own_model(), tasks, "map", stop_after=1, checkpoint=tmp_path / "prior", **QUICK)
+    with pytest.warns(pacoh.ReliabilityWarning, match="never finished"):
+        loaded = pacoh.load(tmp_path / "prior", model=own_model())
+    whole = pacoh.fit(own_model(), tasks, "map", **QUICK)
+    np.testing.assert_allclose(loaded.resume(tasks, progress=False).priors, whole.priors, atol=1e-6)
+
+
+def test_no_score_of_a_held_out_task_is_saved(tmp_path):
+    fresh = pacoh.Tasks.from_frame(patients(30, seed=1).groupby("id").head(1), **ROLES)
+    posterior = linear(9).with_reference(fresh).calibrate(fresh, context_size=0)
+    posterior.save(tmp_path / "prior")
+    loaded, plain = pacoh.load(tmp_path / "prior"), linear(9)
+    evidence = np.sort(plain.log_evidence(fresh, 0))
+    gaps = evidence[:, None] - np.unique(loaded.reference.quantiles[0])
+    assert (abs(gaps) > 1e-9).all()
+    assert (np.where(gaps > 0, gaps, np.inf).min(1) < 0.021).all()  # a little below
+    scores = np.unique(loaded.calibration.tables[0][0])
+    assert len(scores) > 20
+    assert (np.frexp(scores)[0] * 128 % 1 == 0).all()
+
+
+def test_only_a_finished_checkpoint_replaces_a_finished_prior(tmp_path):
+    linear(6).save(path := tmp_path / "prior.pacoh")
+    finished, partial = path.read_bytes(), tmp_path / "prior.partial.pacoh"
+    with pytest.warns(pacoh.PacohWarning, match="prior.partial.pacoh"):
+        begun = linear(7, checkpoint=path, stop_after=1)
+    assert path.read_bytes() == finished
+    with pytest.warns(pacoh.ReliabilityWarning, match="never finished"):
+        assert pacoh.load(partial).steps == 1
+    begun.resume(checkpoint=path, progress=False)
+    assert pacoh.load(path).training.count == 7
+    assert not partial.exists()
 
 
 def test_neither_a_checkpoint_nor_a_mixture_depends_on_the_labels(tmp_path):

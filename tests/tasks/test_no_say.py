@@ -254,3 +254,26 @@ def test_a_schema_holds_no_tasks_date_and_no_rows_target():
     assert [c.origin[:10] for c in dates] == ["2020-01-01", "1933-01-01"]
     assert tasks.schema.imputer.fillers == (60,)
     assert (tasks.to_frame()[["born", "day"]] == frame[["born", "day"]]).all(axis=None)
+
+
+def test_sides_in_words_are_taken_with_a_warning():
+    """A shop that has sold out early looks just like an assay whose codes are the other way."""
+    demand, is_out = np.random.default_rng(0).poisson(20, 200), np.arange(200) % 7 == 0
+    frame = pd.DataFrame({"id": np.arange(200) // 5, "y": demand * ~is_out})
+    with pytest.raises(InputError, match="write them as 'left' or 'right'"):
+        censored(frame["id"], frame["y"], is_out)
+    frame["cens"] = np.where(is_out, "right", "none")
+    with pytest.warns(pacoh.ReliabilityWarning, match="'cens' marks 29 rows"):
+        tasks = Tasks.from_frame(frame, task="id", y="y", censored="cens")
+    assert tasks.extras["censored"].tolist() == is_out.tolist()
+
+
+@pytest.mark.parametrize(("lag", "origin"), [(0, "2021-03-17"), (3, "2021-01-01")])
+def test_dates_count_from_the_earliest_only_if_tasks_share_it(lag, origin):
+    owners, visits = np.divmod(np.arange(12), 3)
+    days = pd.Timestamp("2021-03-17") + pd.to_timedelta(7 * visits + lag * owners, "D")
+    frame = pd.DataFrame({"id": owners, "day": days, "y": np.arange(12.0)})
+    pairs = [(rows[["day"]], rows["y"]) for _, rows in frame.groupby("id")]
+    for tasks in (Tasks.from_frame(frame, task="id", x="day", y="y"), Tasks.from_arrays(pairs)):
+        assert tasks.schema.inputs[0].origin[:10] == origin
+        assert tasks.x[:, 0].tolist() == (days - pd.Timestamp(origin)).days.tolist()
