@@ -28,6 +28,11 @@ _MOST_PLAIN = 64
 Code = TypeVar("Code")
 
 
+def is_ours(code: Any) -> bool:
+    """Whether a class or a function is the library's, and not a user's."""
+    return str(getattr(code, "__module__", "")).startswith(f"{__package__}.")
+
+
 class Settings:
     """The base of the dataclasses that a saved prior may name.
 
@@ -39,7 +44,7 @@ class Settings:
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        if cls.__module__.startswith(f"{__package__}."):
+        if is_ours(cls):
             known = cls._saved_classes.setdefault(_saved_name(cls), cls)
             if known.__module__ != cls.__module__:
                 raise TypeError(f"{cls} and {known} would be saved under one name.")

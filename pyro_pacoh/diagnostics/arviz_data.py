@@ -1,15 +1,11 @@
 """A fit as ArviZ data."""
 
-import math
 import sys
-from collections.abc import Mapping
-from functools import reduce
 from typing import Any
 
 import numpy as np
 import torch
 import xarray as xr
-from scipy.special import logsumexp
 from torch import Tensor
 
 from ..errors import InputError, ModelError, warn
@@ -66,20 +62,11 @@ def to_arviz(posterior: Posterior, draws: int, seed: int | None, latents: bool |
             terms[name] = log_evidence + posterior.log_jacobians(tasks, name)
     groups = mixed_groups(members, posterior.used, seed)
     if tasks is not None:
-        mixed = _mixed_evidence(terms, posterior.used)
+        mixed = posterior.mixed_evidence(terms)
         variables = {"log_evidence": ((*DRAW, "task"), mixed[None])}
         groups["log_likelihood"] = draws_dataset(variables, {"task": task_labels(tasks.labels)})
     attributes = mixture_attributes(posterior.leading_fit, posterior.used)
     return with_attributes(groups, attributes | {"loo": "For a mixture use posterior.loo()."})
-
-
-def _mixed_evidence(terms: dict[str, np.ndarray], weights: Mapping[str, float]) -> np.ndarray:
-    """ln Σ weight · Z, (draws, tasks). Particles are averaged, since they may not be repeated."""
-    count, parts = max(map(len, terms.values())), []
-    for name, own in terms.items():
-        own = own if len(own) == count else logsumexp(own, 0, b=1 / len(own))
-        parts.append(own + math.log(weights[name]))
-    return reduce(np.logaddexp, parts)
 
 
 def _groups(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..model.gaussian.semiseparable import Generators
 from ..parts import Points, Sizes, Tree
-from .kernels import Featured, Kernel, both
+from .kernels import Featured, Kernel, _Wrapper, both
 from .means import Mean
 from .terms import Term, design, scales
 
@@ -122,25 +122,20 @@ class Serial(Kernel):
 
 
 @dataclass(frozen=True)
-class Scaled(Kernel):
+class Scaled(_Wrapper):
     """exp ψ(x) · `kernel` · exp ψ(x′), where ψ is `log_amplitude`."""
 
-    kernel: Kernel
     log_amplitude: Mean
+
+    @property
+    def name(self) -> str:
+        return "scaled"
 
     def hyper_prior(self, sizes: Sizes) -> Tree:
         own = {"log_amplitude": self.log_amplitude.hyper_prior(sizes)}
         return self.kernel.hyper_prior(sizes) | own
 
-    def __call__(self, values: Tree, a: Points, b: Points) -> Tensor:
-        u, v = both(lambda points: self._amplitude(values, points)[..., None], a, b)
-        return u * v.mT * self.kernel(values, a, b)
-
-    def generators(self, values: Tree, points: Points) -> Generators | None:
-        found = self.kernel.generators(values, points)
-        return found and found.scaled(self._amplitude(values, points))
-
-    def _amplitude(self, values: Tree, points: Points) -> Tensor:
+    def amplitude(self, values: Tree, points: Points) -> Tensor:
         return self.log_amplitude(values["log_amplitude"], points).exp()
 
 

@@ -276,8 +276,10 @@ class _Wrapper(Kernel):
         return matrix if u is None or v is None else u[..., None] * v[..., None, :] * matrix
 
     def generators(self, values: Tree, points: Points) -> Generators | None:
-        found = self.kernel.generators(values, points._replace(x=self.inputs(values, points)))
-        found = found and found._replace(position=None)  # it counted other inputs
+        x = self.inputs(values, points)
+        found = self.kernel.generators(values, points._replace(x=x))
+        if found and x is not points.x:
+            found = found._replace(position=None)  # it counted other inputs
         amplitude = self.amplitude(values, points)
         return found if found is None or amplitude is None else found.scaled(amplitude)
 

@@ -3,11 +3,10 @@
 from abc import abstractmethod
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import torch
 
-from ..errors import ModelError
 from ..model.base import Model
 from ..model.capabilities import Capabilities
 from ..model.data import DataSpec
@@ -16,8 +15,9 @@ from ..model.gaussian.verification import is_close, small_batch, some_prior
 from ..model.hypotheses import Hypotheses
 from ..model.meta_model import MetaModel
 from ..model.statistics import Statistics
-from ..model.user.code import ThreeFunctions
+from ..model.subclass import Subclass
 from ..runtime.tracing import Sites
+from ..settings import is_ours
 from ..tasks import Batch, Tasks
 
 
@@ -25,31 +25,6 @@ class _Looped(Hypotheses):
     """Runs the Pyro code once for each task, since a module in it may not allow `vmap`."""
 
     can_vectorize = False
-
-
-class _Returned(ThreeFunctions):
-    def shared(self, phi: Sites) -> Any:
-        return phi
-
-
-class _Changed(MetaModel):
-    """A subclass as a user's code. Its φ is what its `hyper_prior` returns, not its sites."""
-
-    def __init__(self, model: Model) -> None:
-        self._code = _Returned(model.hyper_prior, model.prior, model.likelihood)
-
-    def hyper_prior(self) -> Sites:
-        return self._code.hyper_prior()  # type: ignore[return-value]
-
-    def attach(self, data: DataSpec) -> Self:
-        model = super().attach(data)
-        for name in model.parameters:
-            raise ModelError(
-                f"{type(self._code.ready_model).__name__} uses pyro.param({name!r}), which only a "
-                "MetaModel learns. Draw it with pyro.sample in hyper_prior, and return it with the "
-                "other sites."
-            )
-        return model
 
 
 class ReadyModel(Model):
@@ -86,7 +61,7 @@ class ReadyModel(Model):
 
     def inspect(self, tasks: Tasks) -> DataSpec:
         model = self.attach(self.surveyed(tasks))
-        if self._overrides("prior", "likelihood"):
+        if not (is_ours(type(self).prior) and is_ours(type(self).likelihood)):
             return model._as_user_code.inspect(tasks)
         try:
             with torch.no_grad():
@@ -95,11 +70,6 @@ class ReadyModel(Model):
         except Exception:  # a `MetaModel`'s checked run says what is wrong, if anything is
             pass
         return model._as_user_code.inspect(tasks)
-
-    def _overrides(self, *names: str) -> bool:
-        """Whether one of these functions is not the library's."""
-        modules = (getattr(getattr(type(self), name), "__module__", "") for name in names)
-        return any(module.partition(".")[0] != __name__.partition(".")[0] for module in modules)
 
     def surveyed(self, tasks: Tasks) -> DataSpec:
         """The data with these tasks' statistics, and with nothing known of the code."""
@@ -126,4 +96,4 @@ class ReadyModel(Model):
 
     @cached_property
     def _as_user_code(self) -> MetaModel:
-        return _Changed(self).attach(self.data)
+        return Subclass(self).attach(self.data)

@@ -14,7 +14,7 @@ from torch.distributions import Distribution
 
 from ..errors import InputError, ModelError
 from ..parts import Sizes, Tree
-from ..settings import Settings
+from ..settings import Settings, is_ours
 from ..tasks import Scaling, Schema, Tasks
 from ..tasks.batch import MEASURES
 from .quadrature import expected_derivatives
@@ -64,8 +64,7 @@ class Likelihood(Settings, ABC):
     def is_overridden(self) -> bool:
         """Whether a user's subclass replaced `unwarped`, so inherited shortcuts may be untrue."""
         own, *others = [cls for cls in type(self).__mro__ if "unwarped" in vars(cls)]
-        is_ours = own.__module__.partition(".")[0] == __name__.partition(".")[0]
-        return not is_ours and others != [Likelihood]
+        return not is_ours(own) and others != [Likelihood]
 
     def distribution(self, values: Tree, f: Tensor) -> Distribution:
         """The distribution of the targets, before any censoring."""

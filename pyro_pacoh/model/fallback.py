@@ -41,7 +41,7 @@ def is_solved_on_tasks(model: Model, phis: Sites, tasks: Tasks) -> bool:
     """`is_solved_on` for each batch."""
     if not is_in_doubt(model):
         return True
-    can_pad = model.hypotheses.can_pad or model.data.capabilities.can_pad_evidence
+    can_pad = model.hypotheses.can_pad_evidence
     groups = group_by_size(tasks.sizes, pad=can_pad, max_points=_ROWS_AT_ONCE)
     return all(is_solved_on(model, phis, model.data.batch(tasks, group)) for group in groups)
 

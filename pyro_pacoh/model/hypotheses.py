@@ -35,6 +35,11 @@ class Hypotheses:
         return self.model.data.capabilities.can_pad
 
     @property
+    def can_pad_evidence(self) -> bool:
+        """Whether masked points at a task's end leave its ln Z alone."""
+        return self.can_pad or self.model.data.capabilities.can_pad_evidence
+
+    @property
     def can_vectorize(self) -> bool:
         """Whether the model runs under `vmap`."""
         return self.model.data.capabilities.can_vectorize

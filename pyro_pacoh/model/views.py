@@ -112,8 +112,7 @@ class MetaTarget:
         """The positions of our share of `indices`, and its batches with their tasks' weights."""
         shard = self.shard or Shard(0, 1)
         own = indices[shard.rank :: shard.count]
-        can_pad = self.model.hypotheses.can_pad or self.model.data.capabilities.can_pad_evidence
-        groups = group_by_size(self.tasks.sizes[own], pad=can_pad)
+        groups = group_by_size(self.tasks.sizes[own], pad=self.model.hypotheses.can_pad_evidence)
         batches = [self.model.data.batch(self.tasks, own[group]) for group in groups]
         share = len(own) * shard.count / len(indices)  # 1 if the shards are of one size
         weighted = [(batch, share * self.temperatures.weights(batch.sizes)) for batch in batches]

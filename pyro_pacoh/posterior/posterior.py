@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -407,8 +407,9 @@ class Posterior:
         """Each task's ln Z under each prior, or under each of `phis`, in the units of `model`.
 
         `estimator` is one of those that `PACOH(evidence=)` takes; by default the fit's own. A row
-        of a mixture takes one prior of each member, so that the mean of Z over the rows is the
-        mixture's evidence, before any `stretch`. Its `phis` are named as by `sample`.
+        of a mixture takes one prior of each member, or the mean of a member that has fewer. So the
+        mean of Z over the rows is the mixture's evidence, before any `stretch`. Its `phis` are
+        named as by `sample`.
         """
         tasks, terms, sizes = self.conformed(tasks), {}, {}
         for name in self.used:
@@ -423,7 +424,7 @@ class Posterior:
             is_possible = possible(fit.model, tasks) & ~np.isnan(log_evidence)
             log_evidence = np.where(is_possible, log_evidence, -np.inf)
             terms[name], sizes[name] = log_evidence + self.log_jacobians(tasks, name), size
-        mixed = self.mixed_by_draw(terms) - self.log_jacobians(tasks, self.leading_name)
+        mixed = self.mixed_evidence(terms) - self.log_jacobians(tasks, self.leading_name)
         return TaskEvidence(
             mixed, np.min([np.resize(each, mixed.shape) for each in sizes.values()], 0)
         )
@@ -442,17 +443,13 @@ class Posterior:
         fit = self.fits[member]
         return fit.power * np.bincount(tasks.owners, log_jacobians(fit.model, tasks), len(tasks))
 
-    def mixed_by_draw(self, log_terms: Mapping[str, np.ndarray], count: int = 0) -> np.ndarray:
-        """ln Σ weight · exp(term) for each draw, from each member's (draws, tasks) terms.
-
-        A member with fewer draws repeats them, weighted so that each counts equally in a mean.
-        """
-        count, parts = max(count, *map(len, log_terms.values())), []
-        for name, terms in log_terms.items():
-            rows = np.arange(count) % len(terms)
-            factors = self.used[name] * count / (len(terms) * np.bincount(rows)[rows])
-            parts.append(terms[rows] + np.log(factors)[:, None])
-        return np.logaddexp.reduce(parts)
+    def mixed_evidence(self, terms: Mapping[str, np.ndarray]) -> np.ndarray:
+        """ln Σ weight · Z, (draws, tasks). A member with fewer draws enters by its mean Z."""
+        count, parts = max(map(len, terms.values())), []
+        for name, own in terms.items():
+            own = own if len(own) == count else np.logaddexp.reduce(own) - np.log(len(own))
+            parts.append(own + np.log(self.used[name]))
+        return reduce(np.logaddexp, parts)
 
     def conformed(self, tasks: Any) -> Tasks:
         """`Tasks`, a `Task` or a long table, in the encoding of the training tasks."""
