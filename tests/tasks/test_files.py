@@ -176,6 +176,7 @@ PERIODS = {
     },
     "%Y%m": (MONTHS.strftime("%Y%m"), MONTHS, {"dates": "ymd"}),
     "%y%m": (MONTHS.strftime("%y%m"), MONTHS, {"dates": "%y%m"}),
+    "2023.1 and 2023.10": ([f"{day.year}.{day.month}" for day in MONTHS], MONTHS, {}),
     "Stata's months": ([f"{day.year}m{day.month}" for day in MONTHS], MONTHS, {}),
     **{
         form: (QUARTERS.strftime(form), QUARTERS.start_time, {})
@@ -194,7 +195,9 @@ def test_a_period_is_its_first_day(read, name):
     assert [x for _, x, _ in read(with_inputs(*cells), **options)] == list(days)
 
 
-@pytest.mark.parametrize(("name", "kind"), [("Visit date", None), ("t", "date")])
+@pytest.mark.parametrize(
+    ("name", "kind"), [("Visit date", None), ("visitdate", None), ("ADMIT_DT", None), ("t", "date")]
+)
 def test_a_spreadsheets_serial_numbers_are_dates_where_dates_are_due(tmp_path, name, kind):
     (path := tmp_path / "t.csv").write_text(f"id,{name}\na,45323\na,45335.25\n")
     days = read_table(path, "id", {name: kind}).values[name]

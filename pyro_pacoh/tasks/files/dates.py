@@ -52,10 +52,12 @@ _IN_DIGITS = re.compile(
     rf"{_COMPACT.pattern}|(?:19|20)\d\d(?:0[1-9]|[1-4]\d|5[0-3]|\.(?:0[1-9]|1[0-2]))"
     r"|(?:0?[1-9]|1[0-2])\.(?:19|20)\d\d"
 )
+_SHORT_MONTH = re.compile(r"(?P<year>(?:19|20)\d\d)\.(?P<n>[1-9]|1[0-2])")
 # A spreadsheet's days since 1899, from 1982 to 2064. R's and Stata's counts lie below these.
 _SERIAL = re.compile(r"[345]\d{4}(?:[.,]\d+)?")
 _DATE_NAME = re.compile(
-    r"(?<![a-z])(?:date|datum|fecha|datetime|timestamp)(?![a-z])|^(?:day|week|month|quarter)$"
+    r"(?<![a-z])(?:dt|dob|fecha|datetime|timestamp)(?![a-z])|^(?:day|week|month|quarter)$"
+    r"|(?<!up)(?<!candi)(?:dates?|datum)(?![a-z])"
 )
 # Periods that are not read, but must not pass for categories. A column takes one of these forms.
 _FOREIGN_MONTH = "m(?:rz|är|ai|ars)|okt|d[eé][czs]|janv|févr|a[bv]r|jui[nl]|août|ene|ago|dic|sept"
@@ -103,11 +105,16 @@ def look_like_dates(texts: Sequence[str]) -> bool:
 def could_be_dates(name: str, sample: Sequence[str], dates: str | None) -> bool:
     """Whether a column of numbers needs a look at its text, to judge by its first cells."""
     first = next((text.strip() for text in sample if text[:1].isdigit()), None)
-    return first is not None and (look_like_dates([first]) or are_dates(name, [first], dates))
+    if first is None:
+        return False
+    is_month = bool(_SHORT_MONTH.fullmatch(first))
+    return is_month or look_like_dates([first]) or are_dates(name, [first], dates)
 
 
 def are_dates(name: str, texts: Sequence[str], dates: str | None) -> bool:
-    """Whether the column's name, `dates` or a leading zero shows that numbers are dates."""
+    """Whether the column's name, `dates` or a needless zero shows that numbers are dates."""
+    if all(map(_SHORT_MONTH.fullmatch, texts)) and len(set(map(len, texts))) > 1:
+        return bool(dates) or any(text.endswith(".10") for text in texts)  # October, and not 2023.1
     if dates and "%" in dates and len(texts[0]) >= 4:
         stamps = _timestamps(texts, dates)
         if (stamps.dt.year.between(1900, 2100) & (stamps.dt.strftime(dates) == texts)).all():
@@ -193,7 +200,7 @@ def _unambiguous(text: str, order: str) -> str | None:
 
 
 def _period_parts(text: str) -> dict[str, str] | None:
-    match = next(filter(None, (form.fullmatch(text) for form in _PERIODS)), None)
+    match = next(filter(None, (form.fullmatch(text) for form in (*_PERIODS, _SHORT_MONTH))), None)
     return match and {name: part for name, part in match.groupdict().items() if part}
 
 
