@@ -166,7 +166,7 @@ class GP(GaussianPrior):
 
     def common_covariance(self, phi: Sites, a: Batch, b: Batch) -> Tensor | None:
         values, levels = self.values(phi), super().common_covariance(phi, a, b)
-        if not self.keeps_its_form or not (terms := self.kernel.common_terms(values["kernel"])):
+        if not (terms := self.kernel.common_terms(values["kernel"])):
             return levels
         points = [cast(Dense, self.prior_at(values, rows).process).points for rows in (a, b)]
         found = torch.stack([kernel(own, *points) for kernel, own in terms]).sum(0)

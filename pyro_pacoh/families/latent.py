@@ -10,7 +10,7 @@ from collections.abc import Collection
 from dataclasses import fields, replace
 from functools import cached_property, partial
 from inspect import ismethod
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import pyro
 import pyro.distributions as dist
@@ -97,7 +97,24 @@ class LatentFunction(ReadyModel):
         return Remainder.of(self.layout, zero, added)
 
     def common_covariance(self, phi: Sites, a: Batch, b: Batch) -> Tensor | None:
-        return self._pooling.common_covariance(phi, a, b) if self.keeps_its_form else None
+        return self._pooling.common_covariance(phi, a, b)
+
+    def common_gain(self, phi: Sites, rows: Batch) -> Tensor | None:
+        """How far a subclass's f moves when the family's moves by 1; 0 if it mixes the rows."""
+        if self.keeps_its_form:
+            return None
+
+        def gain(rows: Batch) -> Tensor:
+            programs = (cast(GaussianProgram, each.gaussian) for each in (self._raised, self))
+            return torch.sub(*(each.read(phi, rows).functions.mean for each in programs))
+
+        backwards = torch.arange(rows.mask.shape[1], device=rows.mask.device).flip(0)
+        forward, backward = gain(rows), gain(rows.take(points=backwards)).flip(1)
+        return forward * ((forward - backward).abs() <= 1e-3 * forward.abs()).all(1, keepdim=True)
+
+    @cached_property
+    def _raised(self) -> Self:
+        return self.attach(self.data.with_statistics(level=self.data.statistics.level + 1))
 
     def described(self, x: Tensor, covariates: Tensor | None) -> Tensor:
         """The covariates, which a caller may leave out if there are none."""

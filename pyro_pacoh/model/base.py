@@ -304,6 +304,10 @@ class Model(Settings, ABC):
         """The part of f's prior covariance, (B, n, m), that rows of different tasks have too."""
         return None
 
+    def common_gain(self, phi: Sites, rows: Batch) -> Tensor | None:
+        """A factor on that part at each row, (B, n), if the code rescales it."""
+        return None
+
     def readable(self, phi: Sites) -> Sites:
         """The quantities of one prior that a person would look at, by name."""
         return phi

@@ -131,11 +131,19 @@ def test_the_shared_future_is_drawn_once_in_batches_of_any_size():
     assert_covariance(posterior.draws(asked, context, count=COUNT), errors @ whole @ errors.T)
 
 
-def test_a_new_level_is_drawn_once_for_the_tasks_that_name_it():
+class Tripled(pacoh.Linear):
+    def prior(self, *given, **extras):
+        hypothesis = super().prior(*given, **extras)
+        return hypothesis._replace(f=3 * hypothesis.f)
+
+
+@pytest.mark.parametrize(("model", "gain"), [(pacoh.Linear(), 1), (Tripled(varying=[]), 3)])
+def test_a_new_level_is_drawn_once_for_the_tasks_that_name_it(model, gain):
     frame = shops(12).assign(town=lambda f: "t" + (f.index // 24).astype(str))
-    posterior = fitted(pacoh.Linear(task_scale=False), frame, pooled="town")
+    posterior = fitted(model, frame, pooled="town")
     asked = pd.DataFrame({"shop": list("abcd"), "week": 3, "town": ["x", "x", "y", "t0"]})
     town = posterior.phis["pooled.town.scale"].item() * posterior.model.data.scaling.y_scale.item()
+    town *= gain
     expected = np.diag(posterior.predict(asked)["stddev"] ** 2)
     expected[0, 1] = expected[1, 0] = town**2
     assert town**2 > 0.2 * expected[0, 0]

@@ -49,6 +49,8 @@ class Common(NamedTuple):
         root = jittered_root(model.common_covariance(phi, self.landmarks, self.landmarks))
         cross = model.common_covariance(phi, rows, self.landmarks)
         features = torch.linalg.solve_triangular(root.mT, cross, upper=True, left=False).to(mean)
+        if (gain := model.common_gain(phi, rows)) is not None:
+            features = gain[..., None] * features
         smoother = covariance[:, known:, :known] * here.without_nugget(precision)[:, None]
         loadings = features[:, known:] - smoother @ features[:, :known]
         own = covariance[:, known:, known:] - loadings @ loadings.mT
