@@ -29,6 +29,7 @@ from ..tasks import Scaling, Tasks
 from ..tasks.names import listing
 from .chains import Options, run, target_of
 from .quality import has_smooth_density, needs_a_sampler, warn_if_poor, whole_target
+from .recentring import recentred
 from .sharding import agreed_seed
 
 
@@ -140,6 +141,9 @@ def prepare_bound(model: Model, tasks: Tasks, choices: Choices, options: Options
             weighs_priors=model.weighs_priors,
             scaled_by="other tasks" if isinstance(scaling, Tasks) else source,
         )
+        if method.needs_fixed_target and (model := recentred(posterior)) is not posterior.model:
+            posterior = replace(posterior, model=model)
+            centre, spread = (each.to(**model.data.like) for each in frame_of(model.hyper_prior))
         target = replace(target_of(posterior, method, (centre, spread)), jitter=defaults.jitter)
         seeds = (child_seed(seed, chain) for chain in range(chains))
         starts = tuple(begin(model.hyper_prior, target, method, each) for each in seeds)

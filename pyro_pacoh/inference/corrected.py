@@ -18,7 +18,7 @@ _STEPS_TO_THE_MODE, _MOST_ROUNDS = 150, 10
 _POINTS_A_ROUND, _MOST_PAIRS = 2**16, 128
 _SETTLED = 0.15  # a round's largest move of any mean, in standard deviations; half that of a spread
 _PRECISION_FACTORS = (0.5, 8.0)  # the least and the most in one round
-_HOPELESS = 100.0  # a misfit
+_NEARLY_GAUSSIAN, _HOPELESS = 0.1, 100.0  # misfits
 _ENTROPY = math.log(2 * math.pi * math.e) / 2
 
 
@@ -72,6 +72,7 @@ def _round(
     mean, slopes = score.mean(-2, keepdim=True), -noise.mT @ score / len(noise)
     slopes, spread = (slopes + slopes.mT) / 2, root.norm(dim=-2, keepdim=True)
     values, axes = torch.linalg.eigh(slopes)
+    is_too_narrow = values.min() < _PRECISION_FACTORS[0]  # in a sum that no coordinate shows
     values = values.clamp(*_PRECISION_FACTORS)[..., None, :]
     residuals = ((score - mean + noise @ slopes) @ axes / values) @ axes.mT @ root
     misfit = (residuals / spread).square().mean(-2).amax(-1)[..., None, None]
@@ -82,6 +83,7 @@ def _round(
     change = (after.norm(dim=-2, keepdim=True) / spread).log()
     # The length of the whitened step bounds the move of any sum of coordinates.
     move = max((mean @ axes / values).norm(dim=-1).max(), (2 * change.abs() / rate).max()).item()
+    move = math.inf if is_too_narrow and misfit.max() < _NEARLY_GAUSSIAN else move
     added = residuals * (misfit <= MOST_MISFIT) / math.sqrt(len(noise))
     widened = torch.linalg.qr(torch.cat([after, added], -2), mode="r").R
 

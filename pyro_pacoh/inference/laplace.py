@@ -20,6 +20,7 @@ _WIDTHS, _DRAWS_FOR_ELBO = (1.0, 0.8, 0.64, 0.5, 0.35, 0.2, 0.1), 8
 _STEPS_TO_START = 200
 _VAGUE, _WIDTHS_A_STEP = 10.0, 5.0
 _RESTARTS, _MOST_TO_SCAN, _LEAPS = 3, 50, (1.5, 3.0, 5.0, 8.0)  # in units of the prior's spread
+_REACH, _MOST_ON_A_LINE, _POINTS_TO_SCAN = 3.0, 200, 400_000
 
 
 class Gaussian(NamedTuple):
@@ -212,9 +213,15 @@ def _path(target: Target, point: Tensor) -> list[Gaussian]:
 
 
 def _higher(target: Target, mode: Tensor) -> Tensor | None:
-    """A far better point along some axis. A vague prior has a false mode where a spread is 0."""
+    """A better point along some axis, by leaps from the mode and by a scan across the prior.
+
+    A vague prior has a false mode where a spread is 0, and a frequency has many narrow ones.
+    """
     axes = torch.eye(target.size).to(mode)
-    points = torch.cat([mode, *(mode + sign * leap * axes for leap in _LEAPS for sign in (1, -1))])
+    count = min(_MOST_ON_A_LINE, _POINTS_TO_SCAN // (target.size * max(1, target.points)))
+    line = torch.linspace(-_REACH, _REACH, count if target.vectorize else 0).to(mode)
+    leaps = (mode + sign * leap * axes for leap in _LEAPS for sign in (1, -1))
+    points = torch.cat([mode, *leaps, *(mode + (place - mode) * axes for place in line)])
     values = target.log_densities(points)
     return points[values.argmax()][None] if values.max() > values[0] + 1 else None
 

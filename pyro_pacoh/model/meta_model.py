@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map
 from ..errors import InputError
 from ..runtime.batching import BatchedBuffers
 from ..runtime.isolation import validation
+from ..runtime.recentred import Recentring
 from ..runtime.tracing import RunTypical, Sites, is_deterministic
 from ..tasks import Batch, Scaling, Tasks
 from .base import Model
@@ -133,7 +134,8 @@ class MetaModel(Model):
 
     def hyper_prior(self) -> Sites:
         phi: Sites = {}
-        with self.context(), Recorded(phi):
+        known = self.data.statistics
+        with self.context(), Recorded(phi), Recentring(known.recentred, known.multipliers):
             for name, declared in self.parameters.items():
                 declared.site(name, self.data.device)
             with self._answers(phi).answering():

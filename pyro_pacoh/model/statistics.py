@@ -18,6 +18,7 @@ class Statistics:
         stderr: the median of the targets' stated standard errors.
         ordinal_scores: the values that an ordinal target takes.
         example_x: inputs on which code may run when there is no task, if ones will not do.
+        recentred, multipliers: what `Recentring` needs for the shared sites whose scale is learned.
         intercept, slopes, residual: the line through all tasks, from which a network starts.
         whitening: a matrix that gives the inputs unit covariance.
         network_state: a network's frozen layers and buffers, which are not in φ.
@@ -38,6 +39,8 @@ class Statistics:
     stderr: float = 0.0
     ordinal_scores: tuple[int, ...] | None = None
     example_x: Tensor | None = None
+    recentred: Mapping[str, Tensor] = field(default_factory=dict)
+    multipliers: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
     intercept: Tensor | None = None
     slopes: Tensor | None = None

@@ -125,7 +125,7 @@ def typical(fn: Distribution, to_support: Transform) -> tuple[Tensor, Tensor]:
     They are read from the parameters, not estimated from draws, so they are the same every time.
     """
     inner: Any = base(fn)
-    centre = spread = None
+    centre, spread = None, getattr(inner, "reach", None)
     if isinstance(inner, td.Normal | td.LogNormal | td.StudentT | td.Cauchy | td.Laplace):
         centre, spread = inner.loc, inner.scale
     elif isinstance(inner, td.HalfCauchy):

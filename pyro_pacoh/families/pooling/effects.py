@@ -3,18 +3,18 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, ClassVar, Self
+from typing import Self
 
 import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor
-from torch.distributions import AffineTransform, biject_to, constraints, transform_to
 from torch.nn.functional import pad
 
 from ...model.data import DataSpec
 from ...model.gaussian.functions import Addition
 from ...parts import Sizes, Tree
+from ...runtime.recentred import Recentred
 from ...runtime.tracing import Sites
 from ...tasks import Batch, Schema
 from ...tasks.levels import UNNAMED
@@ -90,7 +90,9 @@ class Pooling:
             variance = 1 / (prior + precision)
             centre = variance * precision * (estimate - common)
             centre = centre + common * precision_together / (prior + precision_together)
-            fn = _Effects(scales[i], AffineTransform(centre, variance.sqrt()))
+            fn = Recentred(
+                dist.Normal(torch.zeros_like(centre), scales[i]), centre, variance.sqrt()
+            )
             effects[i] = pyro.sample(self._site(i, "effects"), fn.to_event())
         return {self._site(i, "effects"): value for i, value in effects.items()}
 
@@ -152,44 +154,3 @@ def _distinct(levels: Tensor, static: bool) -> Tensor:
 
 def _outer(chosen: Tensor, value: Tensor) -> Tensor:
     return chosen.reshape(*chosen.shape, *[1] * value.dim()) * value
-
-
-class _RealThrough(constraints.Constraint):
-    """The real line, which unconstrained coordinates reach through `transform`."""
-
-    def __init__(self, transform: AffineTransform) -> None:
-        self.transform = transform
-
-    def check(self, value: Tensor) -> Tensor:
-        return constraints.real.check(value)
-
-
-@biject_to.register(_RealThrough)
-@transform_to.register(_RealThrough)
-def _transform_of(support: _RealThrough) -> AffineTransform:
-    return support.transform
-
-
-class _Effects(dist.TorchDistribution):
-    """N(0, scale²), with the given map from unconstrained coordinates.
-
-    It has no `mean`, so that a fit starts at those coordinates' origin and steps in their units.
-    """
-
-    arg_constraints: ClassVar[dict[str, Any]] = {}
-    has_rsample = True
-
-    def __init__(self, scale: Tensor, coordinates: AffineTransform) -> None:
-        self.normal = dist.Normal(torch.zeros_like(torch.as_tensor(coordinates.loc)), scale)
-        self.coordinates = coordinates
-        super().__init__(self.normal.batch_shape, validate_args=False)
-
-    @property
-    def support(self) -> Any:
-        return _RealThrough(self.coordinates)
-
-    def rsample(self, sample_shape: Any = ()) -> Tensor:
-        return self.normal.rsample(sample_shape)
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        return self.normal.log_prob(value)
