@@ -35,6 +35,7 @@ def diagram(entry):
     graph = pyro.render_model(model.generative(task, observed=True))
     # With many hyper-parameters, one row of them would be too wide to read.
     graph.attr(dpi="72", rankdir="LR", nodesep="0.12")
+    graph.body = [line.replace('label="task0/', 'label="') for line in graph.body]
     return graph
 
 

@@ -57,6 +57,8 @@ def entry(request):
     outside, inside = diagram.split("subgraph cluster_tasks")
     assert "fillcolor=white" in outside
     assert "fillcolor=gray" in inside
+    shared = re.findall(r"(?m)^\t(\S+) \[label=", outside)
+    assert [site for site in shared if f"\t{site} -> " not in diagram] == []
     yield script
     has_drawn = any(axes.has_data() for axes in plt.gcf().axes)
     plt.close("all")

@@ -45,13 +45,15 @@ def run(steps=200, rows=300, samples=5, targets=TARGETS):
     tasks = read_tasks(rows)
     options = {"objective": "pacmaml", "context_size": 8, "steps": steps, "seed": 0}
     fits = {
+        # Stopped at once, the shared map is still the one that it starts as.
         "no meta-learning": pacoh.fit(model, tasks, stop_after=1, **options),
         "PACMAML": pacoh.fit(model, tasks, **options),
     }
     table = pd.DataFrame({name: accuracies(fits, name, rows, samples) for name in targets})
     print(table.round(3))
 
-    table.T.plot.bar(rot=0, ylabel="accuracy", figsize=(6.4, 3.2))
+    _, axes = plt.subplots(figsize=(6.4, 3.2), layout="constrained")
+    table.T.plot.bar(ax=axes, rot=0, ylabel="accuracy", ylim=(0, 0.8))
     return table
 
 

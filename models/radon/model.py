@@ -50,6 +50,8 @@ def run(**options):
     _, axes = plt.subplots(figsize=(6.4, 3.6), layout="constrained")
     uranium = tasks.covariates[:, 0]
     axes.errorbar(uranium, basements.mean, basements.function_stddev, fmt=".", lw=0.5)
+    typical = posterior.summary()["mean"]
+    axes.axline((0, typical["level"]), slope=typical["uranium"], color="grey")
     axes.set(xlabel="log uranium in the county's soil", ylabel="log radon in a basement, ± 1 sd")
     return posterior
 

@@ -15,6 +15,7 @@ import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
+from pyro.ops.provenance import get_provenance, track_provenance
 from torch import Tensor
 from torch.distributions import Distribution
 from torch.utils._pytree import tree_map
@@ -131,7 +132,10 @@ class GaussianPrior(LatentFunction):
         sites = {name: phi[name] for name, _ in leaves(self.tree) if name in phi}
         batched = torch.func.vmap(one, (0, 0, *[-1] * len(columns)), randomness="different")
         # out_dims=-1 would give a garbage shape to a result that is the same for all functions.
-        return tree_map(lambda part: part.movedim(0, -1), batched(sites, self._level, *columns))
+        found = tree_map(lambda part: part.movedim(0, -1), batched(sites, self._level, *columns))
+        # vmap drops the marks from which `pyro.render_model` draws its arrows.
+        parents = get_provenance(sites)
+        return track_provenance(found, parents) if parents else found
 
     def function_mean(self, phi: Sites, x: Tensor, covariates: Tensor) -> Tensor:
         return self.per_function(lambda values: self.process(values, x, covariates)[0].mean, phi)
