@@ -72,7 +72,7 @@ print(az.summary(bad, var_names=["center", "spread", "noise"])[["mean", "sd", "e
 # %% [markdown]
 # The chains creep, and each has its own idea of the density. $\hat R$ compares the variance of all
 # draws with that within half a chain, so it should be close to 1. The effective sample size says
-# how many independent draws these are worth. The cure is to let NUTS be.
+# how many independent draws these are worth. The cure is NUTS's own settings.
 
 # %% The trace of a good run: the chains overlap
 straight = pacoh.fit(line, tasks, "nuts", seed=0).to_arviz()

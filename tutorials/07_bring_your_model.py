@@ -5,7 +5,7 @@
 # again?**
 #
 # Fifteen herds of cattle in Ethiopia were tested for a lung disease, in up to four quarters. The
-# table has the new cases, and the number of animals at risk. We play that the first herd is new,
+# table has the new cases, and the number of animals at risk. We pretend that herd 1 is new,
 # and that only its first two quarters are known.
 
 # %%

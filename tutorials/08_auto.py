@@ -66,12 +66,15 @@ print(posterior)
 
 # %% [markdown]
 # The print says what `Auto` read from the table, and how to overrule it. Each member is an ordinary
-# posterior: look at `posterior.members["mixed"].model`.
+# posterior: look at `posterior.members["mixed"].model`. The member `mixed as real` is the same
+# mixed model for a target of any sign. It stays even with no weight, for data that the others
+# rule out.
 #
 # ## What goes with more deaths?
 #
 # A mixture has no coefficients, but it has *average effects*: how much the prediction changes, on
-# average over the rows, when one input rises by one unit.
+# average over the rows, when one input rises by one unit. In the plot, the band is the uncertainty
+# of a curve's shape and not of its height, so it is narrowest in the middle.
 
 # %% The average prediction along the year, and along unemployment
 effects = posterior.effects()
@@ -101,8 +104,9 @@ backtest = pacoh.cross_validate(auto, tasks, time="year", folds=2, horizon=1, se
 print(backtest.per_origin[["rmse", "naive_rmse", "coverage"]].round(2))
 
 # %% [markdown]
-# With so few years, the model is no great advance on last year's value. What it adds is an interval
-# that roughly holds, and a way to add intervals up.
+# With so few years, the model is no great advance on last year's value. What it adds is an
+# interval, and a way to add intervals up. The coverage should be 0.9 on average, but all states
+# share a year's luck, so one origin can be far off.
 
 # %% tags=["check"]
 assert 0.8 < backtest.rmse / backtest.naive_rmse < 1.2
@@ -137,9 +141,8 @@ print(totals.quantile([0.05, 0.5, 0.95]).round(-2).astype(int))
 print(f"There were {actual:,} deaths.")
 
 # %% [markdown]
-# Taking the states as independent would have given a far shorter interval. The backtest gave some
-# evidence that the intervals hold; [lesson 9](09_certificates.md) turns such evidence into a
-# guarantee.
+# Taking the states as independent would have given a far shorter interval. A backtest can only
+# check the intervals; [lesson 9](09_certificates.md) gives them a guarantee.
 
 # %% tags=["check"]
 assert totals["joint"].std() > 1.15 * totals["as if independent"].std()
