@@ -28,25 +28,7 @@ _GROUPS = {"groups": True}
 
 
 class _Estimator(BaseEstimator):
-    """Rows belong to groups, which `task` names among the columns of X.
-
-    A group that was in the training data is predicted from its training rows, as in a mixed
-    model. A new one, as under `GroupKFold`, is predicted from the learned prior and from those of
-    its rows whose targets are `known`.
-
-    Args:
-        model: as in `pacoh.fit`; by default `Auto()`.
-        task: the column or columns of labels, by name or position. Without it, pass `groups`
-            to every method.
-        x: the inputs; by default all columns that have no other part.
-        covariates, pooled, since_start, keep_missing, exposure, trials, stderr, censored: as in
-            `Tasks.from_frame`.
-        random_state: the fit's seed.
-        fit_options: further arguments of `pacoh.fit`, such as `{"steps": 200}`.
-
-    Attributes:
-        posterior_: the result of `pacoh.fit`.
-    """
+    """What both estimators share. `PacohRegressor` describes the arguments."""
 
     # Under scikit-learn's metadata routing, the groups reach every method without being asked for.
     __metadata_request__fit = __metadata_request__score = _GROUPS
@@ -178,7 +160,25 @@ class _Estimator(BaseEstimator):
 
 
 class PacohRegressor(RegressorMixin, _Estimator):
-    __doc__ = f"Predicts numbers for grouped rows.\n\n    {_Estimator.__doc__}"
+    """Predicts numbers for rows in groups, which `task` names among the columns of X.
+
+    A group that was in the training data is predicted from its training rows, as in a mixed
+    model. A new one, as under `GroupKFold`, is predicted from the learned prior and from those of
+    its rows whose targets are `known`.
+
+    Args:
+        model: as in `pacoh.fit`; by default `Auto()`.
+        task: the column or columns of labels, by name or position. Without it, pass `groups`
+            to every method.
+        x: the inputs; by default all columns that have no other part.
+        covariates, pooled, since_start, keep_missing, exposure, trials, stderr, censored: as in
+            `Tasks.from_frame`.
+        random_state: the fit's seed.
+        fit_options: further arguments of `pacoh.fit`, such as `{"steps": 200}`.
+
+    Attributes:
+        posterior_: the result of `pacoh.fit`.
+    """
 
     def predict(
         self, X: Any, *, known: Any = None, groups: Any = None, return_std: bool = False
@@ -220,9 +220,7 @@ class PacohRegressor(RegressorMixin, _Estimator):
 
 
 class PacohClassifier(ClassifierMixin, _Estimator):
-    __doc__ = (
-        f"Predicts classes, which may be ordered, for grouped rows.\n\n    {_Estimator.__doc__}"
-    )
+    """Predicts classes, which may be ordered, for rows in groups. See `PacohRegressor`."""
 
     def predict_proba(self, X: Any, *, known: Any = None, groups: Any = None) -> np.ndarray:
         """The probability of each of `classes_`."""
