@@ -1,11 +1,14 @@
 """More than two classes."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
 import pyro_pacoh as pacoh
 from pyro_pacoh.likelihoods.compound import compound
+from pyro_pacoh.runtime.isolation import isolated
 from tests.families import helpers
 
 LETTERS = {"target": lambda f, rng: np.array(list("abc"))[np.digitize(f, [-0.4, 0.4])]}
@@ -49,6 +52,16 @@ def test_a_gp_learns_classes_that_no_line_separates():
 @pytest.mark.parametrize("family", [pacoh.Linear, pacoh.GP])
 def test_padding_changes_nothing(family):
     tasks = helpers.tasks((2, 5, 9), **LETTERS)
-    posterior, _ = helpers.unfitted(family(), tasks)
-    alone = [posterior.evidence(tasks[[i]]).log_evidence.item() for i in range(3)]
-    np.testing.assert_allclose(posterior.evidence(tasks).log_evidence[0], alone)
+    posterior, phi = helpers.unfitted(family(), tasks)
+    bound = partial(posterior.evidence, estimator=pacoh.Variational())
+    alone = [bound(tasks[[i]]).log_evidence.item() for i in range(3)]
+    np.testing.assert_allclose(bound(tasks).log_evidence[0], alone)
+
+    # The default may weigh draws, and a task's draws depend on its place in the batch.
+    model = posterior.model
+    batch = model.data.batch(tasks, np.arange(3))
+    found = []
+    for each in (batch, batch.joined(batch._replace(mask=torch.zeros_like(batch.mask)))):
+        with isolated(0):
+            found.append(model.default_solver().estimate(model, phi, each, torch.ones(3).double()))
+    np.testing.assert_allclose(*(each.log_evidence for each in found))
