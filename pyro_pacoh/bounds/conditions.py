@@ -298,7 +298,7 @@ def _learned(data: DataSpec) -> dict[str, Any]:
 
 
 def _date_origins(tasks: Tasks) -> dict[str, bool]:
-    """Whether these tasks hold the day, or the year, from which a column of dates is counted."""
+    """Whether these tasks hold the day from which a column of dates is counted."""
     origins = {}
     for columns, values in (
         (tasks.schema.inputs, tasks.x),
@@ -306,8 +306,7 @@ def _date_origins(tasks: Tasks) -> dict[str, bool]:
     ):
         for column, end in zip(columns, np.cumsum([c.width for c in columns]), strict=True):
             if column.kind == "date":
-                reach = 364 if column == column.from_new_year() else 0
-                origins[f"the origin of {column.name}"] = bool(values[:, end - 1].min() <= reach)
+                origins[f"the origin of {column.name}"] = bool(values[:, end - 1].min() == 0)
     return origins
 
 

@@ -57,9 +57,8 @@ def _learn_schema(frame: pd.DataFrame, roles: Roles, keep_missing: bool) -> Sche
         if c.name in roles.since_start and c.kind in ("category", "boolean"):
             raise InputError(f"The input {c.name!r} has no start. Give since_start= a time.")
     pooled: tuple[Column, ...] = ()
-    if roles.pooled or any(c.origin for c in inputs):
+    if roles.pooled:
         owners, _ = group(frame, roles.task, locate)
-        inputs = _with_public_origins(inputs, frame, owners)
         pooled = tuple(learn_pooled(name, column(frame, name), owners) for name in roles.pooled)
     return Schema(
         tuple(
@@ -74,18 +73,6 @@ def _learn_schema(frame: pd.DataFrame, roles: Roles, keep_missing: bool) -> Sche
         keep_missing=keep_missing,
         key_columns=tuple(roles.task) if len(roles.task) > 1 else (),
     )
-
-
-def _with_public_origins(
-    inputs: tuple[Column, ...], frame: pd.DataFrame, owners: np.ndarray
-) -> tuple[Column, ...]:
-    """Dates count from the earliest, unless that would put one task's date in a saved prior."""
-
-    def is_private(c: Column) -> bool:
-        days = c.encode(column(frame, c.name), str, gaps=True)[:, 0]
-        return np.ptp(owners) > 0 and np.ptp(owners[days == np.nanmin(days)]) == 0
-
-    return tuple(c.from_new_year() if c.origin and is_private(c) else c for c in inputs)
 
 
 def learn_pairs(
@@ -114,9 +101,8 @@ def learn_pairs(
         report_dropped(pd.Series(labels[owner]), kept)
         x, y = x[kept] if images else x.iloc[kept], y.iloc[kept]
 
-    learned = () if images else _learn(x, locate, anonymous=_lacks_names(xs[0], "x"))
     schema = Schema(
-        _with_public_origins(learned, x, owner[kept]),
+        () if images else _learn(x, locate, anonymous=_lacks_names(xs[0], "x")),
         _learn(y, locate, target=True, anonymous=_lacks_names(ys[0], "y")),
         image_shape=x.shape[1:] if images else None,
         keep_missing=keep_missing,

@@ -117,9 +117,9 @@ def test_a_checkpoint_holds_the_members_so_far_and_resumes(tmp_path, monkeypatch
 
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # noqa: PT012
         patch.setattr(running, "_attempt", crash)
-        pacoh.fit(auto, FEW, seed=0, progress=False, checkpoint=path)
+        pacoh.fit(auto, FEW, seed=0, progress=False, checkpoint=tmp_path / "cut.pacoh")
     with pytest.warns(pacoh.PacohWarning, match="before all members"):
-        unfinished = pacoh.load(path)
+        unfinished = pacoh.load(tmp_path / "cut.pacoh")
     assert "scaled" not in unfinished.members
     assert unfinished.resume(FEW, progress=False).weights.equals(whole.weights)
 

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import torch
 from scipy import stats
+from scipy.special import ndtr, ndtri
 
 import pyro_pacoh as pacoh
 from pyro_pacoh import InputError, PacohWarning, Tasks
@@ -33,7 +34,11 @@ def test_the_interval_is_the_quantile_of_the_weighted_scores(line):
     calibrated = line.calibrate(fresh, **USE).adapt_many(context).predict(query)
     for level in (0.5, 0.8):
         needed = 2 * reach[order][np.argmax(masses[order].cumsum().round(9) >= level)]
-        assert np.allclose(calibrated.interval(level), plain.interval(needed), atol=2e-3)
+        # A calibration rounds its scores up, by 1/64 at most, so that it gives no row away.
+        (low, high), score = calibrated.interval(level), ndtri(0.5 + needed / 2)
+        inner, outer = plain.interval(needed), plain.interval(2 * ndtr(score * 65 / 64) - 1)
+        assert ((outer[0] <= low) & (low <= inner[0])).all()
+        assert ((inner[1] <= high) & (high <= outer[1])).all()
     assert np.array_equal(calibrated.mean, plain.mean)
     assert line.calibration is None
     with pytest.warns(PacohWarning, match="needs 99 independent tasks"):

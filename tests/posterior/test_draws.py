@@ -140,7 +140,9 @@ class Tripled(pacoh.Linear):
 @pytest.mark.parametrize(("model", "gain"), [(pacoh.Linear(), 1), (Tripled(varying=[]), 3)])
 def test_a_new_level_is_drawn_once_for_the_tasks_that_name_it(model, gain):
     frame = shops(12).assign(town=lambda f: "t" + (f.index // 24).astype(str))
-    posterior = fitted(model, frame, pooled="town")
+    tasks = pacoh.Tasks.from_frame(frame, **ROLES, pooled="town")
+    posterior = pacoh.fit(model, tasks, "laplace", seed=0, progress=False)
+    posterior = posterior.with_fits(priors=posterior.priors[:1])
     asked = pd.DataFrame({"shop": list("abcd"), "week": 3, "town": ["x", "x", "y", "t0"]})
     town = posterior.phis["pooled.town.scale"].item() * posterior.model.data.scaling.y_scale.item()
     town *= gain

@@ -266,14 +266,3 @@ def test_sides_in_words_are_taken_with_a_warning():
     with pytest.warns(pacoh.ReliabilityWarning, match="'cens' marks 29 rows"):
         tasks = Tasks.from_frame(frame, task="id", y="y", censored="cens")
     assert tasks.extras["censored"].tolist() == is_out.tolist()
-
-
-@pytest.mark.parametrize(("lag", "origin"), [(0, "2021-03-17"), (3, "2021-01-01")])
-def test_dates_count_from_the_earliest_only_if_tasks_share_it(lag, origin):
-    owners, visits = np.divmod(np.arange(12), 3)
-    days = pd.Timestamp("2021-03-17") + pd.to_timedelta(7 * visits + lag * owners, "D")
-    frame = pd.DataFrame({"id": owners, "day": days, "y": np.arange(12.0)})
-    pairs = [(rows[["day"]], rows["y"]) for _, rows in frame.groupby("id")]
-    for tasks in (Tasks.from_frame(frame, task="id", x="day", y="y"), Tasks.from_arrays(pairs)):
-        assert tasks.schema.inputs[0].origin[:10] == origin
-        assert tasks.x[:, 0].tolist() == (days - pd.Timestamp(origin)).days.tolist()
