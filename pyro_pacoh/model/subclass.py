@@ -2,8 +2,11 @@
 
 from typing import Any, Self
 
+from torch import Tensor
+
 from ..errors import ModelError
 from ..runtime.tracing import Sites
+from ..tasks import Batch
 from .base import Model
 from .data import DataSpec
 from .meta_model import MetaModel
@@ -20,9 +23,16 @@ class Subclass(MetaModel):
 
     def __init__(self, model: Model) -> None:
         self._code = _Returned(model.hyper_prior, model.prior, model.likelihood)
+        self._original = model
 
     def hyper_prior(self) -> Sites:
         return self._code.hyper_prior()  # type: ignore[return-value]
+
+    def common_covariance(self, phi: Sites, a: Batch, b: Batch) -> Tensor | None:
+        return self._original.common_covariance(phi, a, b)
+
+    def common_gain(self, phi: Sites, rows: Batch) -> Tensor | None:
+        return self._original.common_gain(phi, rows)
 
     def attach(self, data: DataSpec) -> Self:
         model = super().attach(data)

@@ -137,7 +137,15 @@ class Tripled(pacoh.Linear):
         return hypothesis._replace(f=3 * hypothesis.f)
 
 
-@pytest.mark.parametrize(("model", "gain"), [(pacoh.Linear(), 1), (Tripled(varying=[]), 3)])
+class Raised(pacoh.Linear):
+    def prior(self, *given, **extras):
+        hypothesis = super().prior(*given, **extras)
+        return hypothesis._replace(f=hypothesis.f + 1)
+
+
+@pytest.mark.parametrize(
+    ("model", "gain"), [(pacoh.Linear(), 1), (Raised(varying=[]), 1), (Tripled(varying=[]), 3)]
+)
 def test_a_new_level_is_drawn_once_for_the_tasks_that_name_it(model, gain):
     frame = shops(12).assign(town=lambda f: "t" + (f.index // 24).astype(str))
     tasks = pacoh.Tasks.from_frame(frame, **ROLES, pooled="town")
