@@ -50,6 +50,8 @@ def vanilla_bnn(scale: float = 1.0, noise: float = 0.2, network: Any = None) -> 
 class VanillaBNN(BNN):
     """See `vanilla_bnn`."""
 
+    guesses_beyond = False
+
     def statistics(self, tasks: Tasks) -> dict[str, Any]:
         found = super().statistics(tasks)
         return found | {"residual": torch.ones_like(found["residual"])}

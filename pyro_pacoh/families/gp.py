@@ -136,10 +136,16 @@ class GP(GaussianPrior):
         return Dense(mean, Points(x, features), kernel, generators=generators), factor
 
     def functions(self, phi: Sites, rows: Batch) -> Prior:
-        """All functions as one process in `layout`, and the likelihood's values.
+        """All functions as one process in `layout`, and the likelihood's values."""
+        process, values = self._within_range(phi, rows)
+        if (slopes := self.further_slopes) is not None:
+            distances = self.overshoot(rows.x, rows.covariates)
+            each = distances[..., None] * slopes.T if self.latent_shape else distances * slopes
+            process = process.plus(self.layout.features(each))
+        return Prior(process, values)
 
-        Linked targets are mixtures B g of the functions g, with B ∝ I + loadings·sourcesᵀ.
-        """
+    def _within_range(self, phi: Sites, rows: Batch) -> Prior:
+        """Linked targets are mixtures B g of the functions g, with B ∝ I + loadings·sourcesᵀ."""
         if not self.latent_shape:
             return self.prior_at(self.values(phi), rows)
 
@@ -231,6 +237,10 @@ class GP(GaussianPrior):
         weights = tuple(name for name in self.declared if name.endswith("weights"))
         return ("network.weights",) if "network.weights" in weights else weights
 
+    @property
+    def guesses_beyond(self) -> bool:
+        return bool(self._network_sites) and self.keeps_its_form
+
     def alternatives(self) -> dict[str, list[Any]]:
         return {
             "network": self.network.alternatives() if self.network else [],
@@ -253,6 +263,8 @@ _PLAIN: dict[str, Any] = {"likelihood": Gaussian(), "log_noise": None, "task_sca
 
 class EssayGP(GP):
     """See `GP.essay`."""
+
+    guesses_beyond = False
 
     def defaults(self, tasks: Tasks) -> Defaults:
         spread = self.observation.spread  # type: ignore[attr-defined]

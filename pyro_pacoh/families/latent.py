@@ -39,9 +39,14 @@ from ..runtime.isolation import isolated
 from ..runtime.tracing import RunTypical, Sites
 from ..tasks import Batch, Scaling, Schema, Tasks
 from ..tasks.batch import MEASURES
+from ..tasks.splitting import spaced
 from .gaps import Gaps
 from .pooling import Pooling, Typical
 from .ready import ReadyModel
+from .unseen import further_slopes, overshoot
+
+_PRIORS_TO_SWEEP = 4
+_LEAST_SLOPE = 1e-6  # since it is the scale of a site
 
 
 class _LikelihoodField:
@@ -97,7 +102,46 @@ class LatentFunction(ReadyModel):
         return Remainder.of(self.layout, zero, added)
 
     def common_covariance(self, phi: Sites, a: Batch, b: Batch) -> Tensor | None:
-        return self._pooling.common_covariance(phi, a, b)
+        levels = self._pooling.common_covariance(phi, a, b)
+        if (slopes := self.further_slopes) is None:
+            return levels
+        u, v = (self.overshoot(rows.x, rows.covariates) * slopes for rows in (a, b))
+        return u @ v.mT if levels is None else u @ v.mT + levels
+
+    # Beyond the training range, where a network's mean is a guess.
+
+    @property
+    def guesses_beyond(self) -> bool:
+        """Whether a network gives f its form, so that `prior` adds slopes beyond the range."""
+        return False
+
+    def extrapolating(self, phis: Sites, rows: Tensor, edges: Tensor) -> Self:
+        if not self.guesses_beyond:
+            return self
+
+        def mean(phi: Sites, inputs: Tensor) -> Tensor:
+            x, covariates = inputs.flatten(0, 1).tensor_split(self.data.schema.x_shape, -1)
+            return self.function_mean(phi, x[:, None], covariates)[:, 0].unflatten(
+                0, inputs.shape[:2]
+            )
+
+        count = len(next(iter(phis.values())))
+        priors = ({name: v[k] for name, v in phis.items()} for k in spaced(count, _PRIORS_TO_SWEEP))
+        each = torch.stack([further_slopes(partial(mean, phi), rows, edges) for phi in priors])
+        slopes = each.square().mean(0).sqrt().nan_to_num(0.0, 0.0).clamp(min=_LEAST_SLOPE)
+        return self.attach(self.data.with_statistics(edges=edges, further_slopes=slopes))
+
+    @cached_property
+    def further_slopes(self) -> Tensor | None:
+        """The sd of the weight of each entry of `overshoot`, (*latent_shape, 2(d + c))."""
+        slopes = self.data.statistics.further_slopes
+        with torch.inference_mode(False):
+            return None if slopes is None else torch.cat([slopes, slopes]).t()
+
+    def overshoot(self, x: Tensor, covariates: Tensor) -> Tensor:
+        """How far the inputs and covariates lie outside their range, (..., m, 2(d + c))."""
+        inputs = torch.cat([x, covariates[..., None, :].expand(*x.shape[:-1], -1)], -1)
+        return overshoot(inputs, *cast(Tensor, self.data.statistics.edges))
 
     def common_gain(self, phi: Sites, rows: Batch) -> Tensor | None:
         """How far a subclass's f moves when the family's moves by 1; 0 if it mixes the rows."""

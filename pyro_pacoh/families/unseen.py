@@ -4,6 +4,7 @@ The data say nothing of it, so these kernels have no hyper-parameters. They are 
 training range, and widen the forecasts outside it.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +15,9 @@ from ..parts import Points, Tree
 from .kernels import Featured, Kernel, both
 
 _FADING = 20.0  # so that the shocks of two dates are all but independent
+_KNOTS = 9  # across an input's range
+_SHARE_OF_THE_LINE = 0.25
+_MARGIN = 1.5  # about the best in log density on curves of many shapes
 
 
 @dataclass(frozen=True)
@@ -82,4 +86,37 @@ class Beyond(Featured):
         lows, highs, slopes = torch.tensor(
             (self.lows, self.highs, self.slopes), dtype=x.dtype, device=x.device
         )
-        return torch.cat([slopes * (lows - x).relu(), slopes * (x - highs).relu()], -1)
+        return overshoot(x, lows, highs) * slopes.repeat(2)
+
+
+def overshoot(x: Tensor, lows: Tensor, highs: Tensor) -> Tensor:
+    """How far each of the d inputs lies below its range, and then above it, (..., 2d)."""
+    return torch.cat([lows - x, x - highs], -1).relu()
+
+
+def further_slopes(mean: Callable[[Tensor], Tensor], rows: Tensor, edges: Tensor) -> Tensor:
+    """By how much a learned function's slopes may be off beyond the `edges`, (d, *outputs).
+
+    It follows how much they vary between the edges, and a share of their average.
+
+    Args:
+        mean: maps inputs (n, knots, d) to the function's values, (n, knots, *outputs).
+        rows: n typical inputs. Each input in turn sweeps its range, while the others stay.
+        edges: the lowest and the highest inputs, (2, d); infinite for one that is not swept.
+
+    >>> edges = torch.tensor([[-1.0], [1.0]])
+    >>> further_slopes(lambda x: 3 * x[..., 0].abs(), torch.zeros(1, 1), edges)
+    tensor([4.5000])
+    """
+    found, fractions = [], torch.linspace(0, 1, _KNOTS).to(rows)
+    blank = torch.zeros_like(mean(rows[:1, None])[0, 0])
+    for position, (low, high) in enumerate(edges.T):
+        if not (high - low).isfinite() or high == low:
+            found.append(blank)
+            continue
+        x = rows[:, None].repeat(1, _KNOTS, 1)
+        x[..., position] = low + (high - low) * fractions
+        slopes = mean(x).diff(dim=1) * (_KNOTS - 1) / (high - low)
+        variance, line = torch.var_mean(slopes, 1, correction=0)
+        found.append((variance + (_SHARE_OF_THE_LINE * line).square()).mean(0).sqrt())
+    return _MARGIN * torch.stack(found)

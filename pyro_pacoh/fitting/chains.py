@@ -29,6 +29,7 @@ from ..runtime.isolation import child_seed, isolated
 from ..runtime.jobs import finished
 from ..tasks import Episodes, Tasks
 from .confidence import with_best_adaptation
+from .extrapolation import as_trained, extrapolating
 from .sharding import averaged, own_shard
 from .units import warn_of_units
 
@@ -73,11 +74,14 @@ def run(start: Fit, training: Training, options: Options) -> Posterior:
         conformed = Episodes(*map(Posterior.of(start).conformed, episodes))
         training = training.having_seen("validate", conformed)
 
-    def checkpoint(fit: Fit) -> None:
-        storage.checkpoint(Posterior.of(fit, training=training), cast(str, options.checkpoint))
+    def posterior(fit: Fit) -> Posterior:
+        return Posterior.of(extrapolating(fit, training.extents), training=training)
 
-    fit = advance(start, options, None if options.checkpoint is None else checkpoint)
-    return Posterior.of(fit, training=training)
+    def checkpoint(fit: Fit) -> None:
+        storage.checkpoint(posterior(fit), cast(str, options.checkpoint))
+
+    keep = None if options.checkpoint is None else checkpoint
+    return posterior(advance(as_trained(start), options, keep))
 
 
 def advance(fit: Fit, options: Options, checkpoint: Checkpoint = None) -> Fit:

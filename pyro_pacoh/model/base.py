@@ -300,6 +300,15 @@ class Model(Settings, ABC):
         """Solvers with ever higher likelihood powers. A fit keeps the one that predicts best."""
         return []
 
+    def extrapolating(self, phis: Sites, rows: Tensor, edges: Tensor) -> Self:
+        """The model to predict with, which allows for what these fitted priors cannot know.
+
+        Args:
+            rows: some training inputs, each followed by its covariates, in the model's units.
+            edges: their lowest and highest values, (2, d + c); infinite for categories.
+        """
+        return self
+
     def common_covariance(self, phi: Sites, a: Batch, b: Batch) -> Tensor | None:
         """The part of f's prior covariance, (B, n, m), that rows of different tasks have too."""
         return None

@@ -19,7 +19,10 @@ class Statistics:
         ordinal_scores: the values that an ordinal target takes.
         example_x: inputs on which code may run when there is no task, if ones will not do.
         recentred, multipliers: what `Recentring` needs for the shared sites whose scale is learned.
+        edges, further_slopes: the rounded training range of each input and covariate, and the sd of
+            the slope that a network's fitted mean may lack beyond it.
         intercept, slopes, residual: the line through all tasks, from which a network starts.
+        rounding: the sd of the error that each target has from being recorded in steps.
         whitening: a matrix that gives the inputs unit covariance.
         network_state: a network's frozen layers and buffers, which are not in φ.
         pooled: for each pooled column whose levels have sites, its position and its parent's.
@@ -41,10 +44,13 @@ class Statistics:
     example_x: Tensor | None = None
     recentred: Mapping[str, Tensor] = field(default_factory=dict)
     multipliers: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    edges: Tensor | None = None
+    further_slopes: Tensor | None = None
 
     intercept: Tensor | None = None
     slopes: Tensor | None = None
     residual: Tensor | None = None
+    rounding: Tensor | None = None
     whitening: Tensor | None = None
     network_state: Mapping[str, Tensor] = field(default_factory=dict)
 

@@ -38,7 +38,8 @@ def test_gaussian_evidence_and_gradient_equal_dense_algebra(points, features, po
 
     weight = power**0.5 / loc.exp()
     padded = (weight * torch.cat([part, 0 * part[:2]]) for part in (design, residual))
-    found = NoiseIntegral(*padded, scalar(power * points), NoiseLevel(loc, scale)).log_evidence()
+    level = NoiseLevel(loc, scale, scalar(1e-4))
+    found = NoiseIntegral(*padded, scalar(power * points), level).log_evidence()
     found = found - power * points * (loc + np.log(2 * np.pi) / 2)
     assert found.item() == pytest.approx(expected.item(), abs=1e-4)
     for ours, theirs in zip(

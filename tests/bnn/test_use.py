@@ -127,3 +127,14 @@ def test_the_defaults_come_near_the_oracle_on_cauchy(on_cauchy):
 @pytest.mark.xfail(strict=True, reason="from 20 tasks, BNN's 90% intervals cover about 85%")
 def test_the_defaults_are_calibrated_on_cauchy(on_cauchy):
     assert 0.87 < on_cauchy[0].coverage < 0.93
+
+
+def test_tasks_that_repeat_a_whole_score_keep_the_noise_of_rounding():
+    rng = np.random.default_rng(0)
+    levels, noises = rng.integers(3, 15, (30, 1)), np.tile([0.0, 1.5], 15)[:, None]
+    ys = np.round(levels + noises * rng.normal(size=(30, 12)))
+    tasks = pacoh.Tasks.from_arrays([(np.arange(12.0), y) for y in ys])
+    posterior = pacoh.fit(pacoh.BNN(), tasks, "map", steps=200, seed=0, progress=False)
+    predicted = posterior.adapt(np.arange(8.0), np.full(8, 9.0)).predict([9.0])
+    assert predicted.stddev.item() > 0.8 * 12**-0.5  # a uniform error's; the noise varies with x
+    assert predicted.log_prob([10.0]).item() > -10

@@ -1,6 +1,6 @@
 """The task level of a `BNN` in plain tensor arithmetic.
 
-z is a task's weights, then any `remainder` at its rows, then its ln σ.
+z is a task's weights, then any further slopes, any `remainder` at its rows, and its ln σ.
 """
 
 import math
@@ -41,6 +41,11 @@ class NetworkProgram(Program, Protocol):
     @property
     def has_remainder(self) -> bool: ...
 
+    @property
+    def further_slopes(self) -> Tensor | None: ...
+
+    def overshoot(self, x: Tensor, covariates: Tensor) -> Tensor: ...
+
     def shared(self, phi: Sites) -> Tensor: ...
 
     def weight_stddev(self, phi: Sites) -> Tensor: ...
@@ -59,7 +64,12 @@ class NetworkHypotheses(Hypotheses):
     def size(self) -> int:
         model = self.model
         remainder = model.net.outputs if model.has_remainder else 0
-        return len(model.net.own.start) + remainder + model.response.noise_size
+        return self._slopes.stop + remainder + model.response.noise_size
+
+    @property
+    def _slopes(self) -> slice:
+        start, spread = len(self.model.net.own.start), self.model.further_slopes
+        return slice(start, start + (0 if spread is None else spread.numel()))
 
     @property
     def descends(self) -> Tensor:
@@ -79,7 +89,9 @@ class NetworkHypotheses(Hypotheses):
         model = self.model
         loc, scale = model.response.noise_prior(phi)
         e = torch.zeros(model.net.outputs * rows * model.has_remainder, **model.data.like)
-        return torch.cat([phi["loc"], e, loc]), torch.cat([model.weight_stddev(phi), e + 1, scale])
+        slopes = e[:0] if model.further_slopes is None else model.further_slopes.flatten()
+        centres = phi["loc"], 0 * slopes, e, loc
+        return torch.cat(centres), torch.cat([model.weight_stddev(phi), slopes, e + 1, scale])
 
     def features(self, phi: Sites, batch: Batch) -> Tensor:
         """The trunk's output at every point, (B, M, ...)."""
@@ -87,7 +99,7 @@ class NetworkHypotheses(Hypotheses):
 
     def remainder(self, phi: Sites, z: Tensor, rows: Batch, query: Batch | None = None) -> Tensor:
         """Its value at `rows`, (B, L, M, C); or at a `query`, with what z leaves open drawn."""
-        model, start = self.model, len(self.model.net.own.start)
+        model, start = self.model, self._slopes.stop
         added = model.remainder(phi, rows.x, rows.covariates, **rows.extras)
         whitened = z[..., start : z.shape[-1] - model.response.noise_size].transpose(0, 1)
         whitened = whitened.unflatten(-1, (*added.layout.groups, rows.mask.shape[1]))
@@ -125,11 +137,19 @@ class NetworkHypotheses(Hypotheses):
         head = network.head(z[..., : len(network.own.start)])
         return torch.einsum("blmf,blcf->blmc", network.with_bias(last), head)
 
+    def with_slopes(self, outputs: Tensor, z: Tensor, rows: Batch) -> Tensor:
+        """The outputs at `rows`, and what z's further slopes add beyond the training range."""
+        if self.model.further_slopes is None:
+            return outputs
+        slopes = z[..., self._slopes].unflatten(-1, (self.model.net.outputs, -1))
+        return outputs + self.model.overshoot(rows.x, rows.covariates)[:, None] @ slopes.mT
+
     def outputs_for(self, phi: Sites, z: Tensor, context: Batch, query: Batch) -> Tensor:
         """The outputs at new rows, (B, L, Q, C). What z leaves open of their remainder is drawn."""
         features = self.features(phi, query)
         parts = z.split(_HYPOTHESES_AT_ONCE, 1) if self.model.net.lower_size else [z]
         outputs = torch.cat([self.outputs_at(phi, part, features) for part in parts], 1)
+        outputs = self.with_slopes(outputs, z, query)
         if self.model.has_remainder:
             outputs = outputs + self.remainder(phi, z, context, query)
         return outputs
@@ -137,7 +157,7 @@ class NetworkHypotheses(Hypotheses):
     def likelihood_values(self, phi: Sites, z: Tensor, batch: Batch) -> Sites:
         """The likelihood's values, each (B, L, M, C). Only the noise at the end of z is read."""
         response = self.model.response
-        level = noise_level(z[..., z.shape[-1] - response.noise_size :])
+        level = noise_level(z[..., z.shape[-1] - response.noise_size :], response.floor)
         values = response.values(phi, level, batch.x[:, None])
         values |= {n: v[:, None, :, None] for n, v in batch.extras.items() if n in MEASURES}
         shape = *z.shape[:2], batch.mask.shape[1], response.outputs
@@ -155,6 +175,7 @@ class NetworkHypotheses(Hypotheses):
         if not batch.mask.shape[1]:
             return log_prior, torch.zeros_like(log_prior)
         outputs, values = self.outputs_at(phi, z, features), self.likelihood_values(phi, z, batch)
+        outputs = self.with_slopes(outputs, z, batch)
         if self.model.has_remainder:
             outputs = outputs + self.remainder(phi, z, batch)
         y, powers = batch.y[:, None], batch.powers(batch.y.new_ones(len(batch.y)))[:, None]

@@ -104,13 +104,19 @@ class BNN(LatentFunction):
             f = linear(net.with_bias(f), weights[entries], self.latent_shape, entries)
         else:
             f = response.squeezed(f)
+        if (spread := self.further_slopes) is not None:  # after a fit, beyond its inputs' range
+            slopes = pyro.sample("slopes", dist.Normal(0 * spread, spread).to_event())
+            f = f + linear(
+                self.overshoot(x, self.described(x, covariates)), slopes, self.latent_shape
+            )
         if self.has_remainder:  # from pooled levels and missing inputs
             f = f + self.sample_remainder(
                 self.remainder(phi, x, self.described(x, covariates), **extras)
             )
         level = weights[:0]
         if response.noise_size:
-            level = noise_level(pyro.sample("log_noise", normal(*response.noise_prior(phi))))
+            log_noise = pyro.sample("log_noise", normal(*response.noise_prior(phi)))
+            level = noise_level(log_noise, response.floor)
         return Hypothesis(f, tree_map(response.squeezed, response.values(phi, level, x)))
 
     # Settings.
@@ -254,6 +260,10 @@ class BNN(LatentFunction):
     def own_program(self) -> GaussianProgram | None:
         return super().own_program if self.net.head_names else None
 
+    @property
+    def guesses_beyond(self) -> bool:
+        return bool(self.net.head_names) and not self.is_changed
+
     def runs_as_written(self, phi: Sites, batch: Batch) -> bool:
         return ReadyModel.runs_as_written(self, phi, batch) and super().runs_as_written(phi, batch)
 
@@ -352,6 +362,8 @@ def normal(loc: Tensor, scale: Tensor | float) -> Distribution:
 
 class EssayBNN(BNN):
     """See `BNN.essay`."""
+
+    guesses_beyond = False
 
     def hyper_prior(self) -> Sites:
         zeros = torch.zeros_like(self.net.own.start)

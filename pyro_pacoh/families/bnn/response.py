@@ -3,7 +3,8 @@
     σ(x) = √(exp(2u) + floor²) · exp(a·tanh x + b ln((1 + ‖Wx‖²/d)/2))
 
 u is the task's own; a and b are shared, and W whitens the inputs. The term in b lets unusual
-inputs be noisy, which keeps a spike in x from steering a task's weights.
+inputs be noisy, which keeps a spike in x from steering a task's weights. The floor is the
+error of rounding: without it, tasks that repeat one value would have a noise of nearly 0.
 """
 
 import math
@@ -19,6 +20,7 @@ from torch.distributions import Distribution
 
 from ...likelihoods import Hypothesis, Likelihood
 from ...model.data import DataSpec
+from ...model.gaussian.primitives import NOISE_FLOOR
 from ...parts import Sizes, Tree
 from ...runtime.tracing import Sites
 
@@ -71,6 +73,12 @@ class Response:
             return phi["noise.loc"], phi["noise.log_scale"].exp()
         ones = torch.ones(self.noise_size, **self.data.like)
         return (ones * self._declared.get("noise", 1)).log(), ones * _FIXED_SPREAD
+
+    @property
+    def floor(self) -> Tensor | float:
+        """The least noise of a task."""
+        rounding = self.data.statistics.rounding
+        return NOISE_FLOOR if rounding is None else rounding.clamp(min=NOISE_FLOOR)
 
     def profile(self, phi: Sites, x: Tensor) -> Tensor | None:
         """The logarithm of the noise's factor at x, (..., m, C), if it has one."""

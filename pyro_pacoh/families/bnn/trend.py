@@ -16,6 +16,7 @@ from .response import Response
 _LEAST_RESIDUAL = 1e-3
 _MOST_NUMBERS = 2_000_000  # of the inputs that are looked at
 _MOST_INPUTS_TO_WHITEN = 256
+_USUAL = 0.95  # the share of rows whose values show the step; others may be averages of those
 
 
 class Trend(NamedTuple):
@@ -60,9 +61,10 @@ class Trend(NamedTuple):
 
 
 def first_look(response: Response, tasks: Tasks) -> dict[str, Tensor]:
-    """The fields of a `Trend`, and the inputs' whitening, from evenly spread points."""
+    """The fields of a `Trend`, the inputs' whitening and the targets' rounding."""
     likelihood, like = response.likelihood, response.data.like
     trend, white = Trend.flat(likelihood.level(tasks).reshape(-1)), torch.zeros(0, 0)
+    found = {}
     if response.noise_size and not tasks.schema.image_shape:
         most = math.ceil(_MOST_NUMBERS / max(1, tasks.schema.x_shape[0]))
         points = spaced(len(tasks.y), most)
@@ -75,15 +77,31 @@ def first_look(response: Response, tasks: Tasks) -> dict[str, Tensor]:
             Batch(x, y, y, tasks.covariates[owners], {})
         )
         y = y.log() if isinstance(likelihood.warp, Log) else y
+        measured = torch.ones_like(y, dtype=torch.bool)
         if "observed" in tasks.extras:
             measured = tasks.extras["observed"][points][:, None]
             y = y.where(measured, y.where(measured, torch.nan).nanmean(0).nan_to_num(0.0))
         trend = Trend.of(torch.cat([x[:, 0], covariates], -1), y.reshape(len(y), -1))
+        columns = zip(*(each.reshape(len(y), -1).T for each in (y, measured)), strict=True)
+        found["rounding"] = torch.stack([step(v[known]) for v, known in columns]) / math.sqrt(12)
         if x.shape[-1] <= _MOST_INPUTS_TO_WHITEN:
             white = whitening(x[:, 0])
-    return {
-        k: v.to(**like).contiguous() for k, v in (trend._asdict() | {"whitening": white}).items()
-    }
+    found |= trend._asdict() | {"whitening": white}
+    return {name: value.to(**like).contiguous() for name, value in found.items()}
+
+
+def step(values: Tensor) -> Tensor:
+    """The usual distance between neighbouring values, if most are repeats of another; else 0.
+
+    >>> step(torch.tensor([3.0, 5.0, 7.0, 11.0] * 10 + [5.5]))
+    tensor(2.)
+    """
+    distinct, counts = values.unique(return_counts=True)
+    order = counts.argsort(descending=True, stable=True)
+    usual = distinct[order[counts[order].cumsum(0) - counts[order] < _USUAL * len(values)]]
+    if len(usual) < 2 or 2 * len(distinct) > len(values):
+        return values.new_zeros(())
+    return usual.sort().values.diff().median()
 
 
 def whitening(x: Tensor) -> Tensor:

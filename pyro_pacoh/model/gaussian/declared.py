@@ -12,6 +12,7 @@ from ...tasks import Batch
 from .functions import Functions, Layout, Remainder
 from .noise import NoiseLevel
 from .observations import NotGaussianError, RunObservation
+from .primitives import NOISE_FLOOR
 from .processes import LowRank, Process
 from .program import Coordinates, GaussianProgram, RunStandardised, TaskPrior, in_double_precision
 
@@ -41,8 +42,8 @@ class Declared(GaussianProgram):
         coordinates = Coordinates(run.size, run.linear, run.scale, has_head=run.has_head)
         prior = TaskPrior(Functions(layout, own, added), likelihood, values, coordinates, run.df)
         if run.noise and "stderr" not in values and prior.is_conjugate:
-            place, loc, scale = run.noise
-            noise = NoiseLevel(*(each.reshape(layout.groups).double() for each in (loc, scale)))
+            place, *parts = run.noise
+            noise = NoiseLevel(*(each.reshape(layout.groups).double() for each in parts))
             prior = prior._replace(coordinates=coordinates._replace(noise=place), noise=noise)
         return in_double_precision(prior)
 
@@ -62,7 +63,7 @@ class _RunDeclared(RunStandardised):
         self.own: Process | None = None
         self.layout = Layout((), False)
         self.remainder: Remainder | None = None
-        self.noise: tuple[slice, Tensor, Tensor] | None = None
+        self.noise: tuple[slice, Tensor, Tensor, Tensor] | None = None
         self.linear: list[tuple[int, Any]] = []
         self.has_head = False
 
@@ -78,7 +79,8 @@ class _RunDeclared(RunStandardised):
         self, design: Tensor, weights: Tensor, shape: Any = (), entries: Tensor | None = None
     ) -> None:
         (start, fn), rank = self.last, design.shape[-1]
-        is_diagonal, self.has_head = isinstance(fn, td.Normal), entries is not None
+        is_diagonal = isinstance(fn, td.Normal)
+        self.has_head |= entries is not None
         self.layout = Layout(shape, bool(shape) and not is_diagonal and fn.event_shape[0] > rank)
         if self.layout.correlated:
             root = fn.scale_tril.unflatten(-2, (*shape, rank))
@@ -91,7 +93,7 @@ class _RunDeclared(RunStandardised):
                 features = design * scale[..., None, :]
             else:
                 features = design @ fn.scale_tril
-        self.own = LowRank(weights, features)
+        self.own = LowRank(weights, features) if self.own is None else self.own.plus(features)
         self.linear.append((start, (*shape, rank) if entries is None else entries))
 
     def _note_process(self, process: Process, whitened: Tensor, layout: Layout) -> Tensor:
@@ -104,9 +106,9 @@ class _RunDeclared(RunStandardised):
         self.linear.append((self.last[0], tuple(whitened.shape)))
         return added.mean
 
-    def _note_noise(self, log_noise: Tensor) -> None:
+    def _note_noise(self, log_noise: Tensor, floor: Tensor | float = NOISE_FLOOR) -> None:
         start, fn = self.last
-        self.noise = slice(start, self.size), fn.loc, fn.scale
+        self.noise = slice(start, self.size), fn.loc, fn.scale, floor * torch.ones_like(fn.loc)
 
 
 _NOTES: dict[str, Any] = {

@@ -23,11 +23,12 @@ class NoiseLevel(NamedTuple):
 
     loc: Tensor
     scale: Tensor
+    floor: Tensor
 
     def variance(self, standard: Tensor) -> Tensor:
         """The noise's variance at ε, (..., *groups), as a multiple of that at ε = 0."""
         log_noise = (self.loc + self.scale * standard).clamp(max=100)
-        return noise_variance(log_noise) / noise_variance(self.loc)
+        return noise_variance(log_noise, self.floor) / noise_variance(self.loc, self.floor)
 
 
 class NoiseIntegral:

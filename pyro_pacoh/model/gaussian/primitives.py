@@ -41,11 +41,11 @@ def remainder(added: Remainder, whitened: Tensor) -> Tensor:
 
 
 @effectful(type="noise_level")
-def noise_level(log_noise: Tensor) -> Tensor:
-    """A task's own factor of the noise: exp(log_noise), but no less than a floor."""
-    return noise_variance(log_noise).sqrt()
+def noise_level(log_noise: Tensor, floor: Tensor | float = NOISE_FLOOR) -> Tensor:
+    """A task's own factor of the noise: exp(log_noise), but no less than the `floor`."""
+    return noise_variance(log_noise, floor).sqrt()
 
 
-def noise_variance(log_noise: Tensor) -> Tensor:
+def noise_variance(log_noise: Tensor, floor: Tensor | float) -> Tensor:
     """The square of `noise_level`."""
-    return (2 * log_noise).exp() + NOISE_FLOOR**2
+    return (2 * log_noise).exp() + floor**2
