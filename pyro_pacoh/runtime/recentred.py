@@ -79,7 +79,7 @@ class Recentring(Messenger):
 
 def unit(values: Mapping[str, Tensor], multipliers: Mapping[str, Sequence[str]], site: str) -> Any:
     """The product of a site's multipliers."""
-    return math.prod(values[name] for name in multipliers.get(site, ()))  # type: ignore[arg-type]
+    return math.prod(values[name] for name in multipliers.get(site, ()))
 
 
 class _Through(constraints.Constraint):
