@@ -227,9 +227,12 @@ class Tasks(Sequence[Task]):
         return cls._learned(learn_pairs(pairs, labels, covariates, drop_missing, keep_missing))
 
     @classmethod
-    def of(cls, observed: Observations) -> "Tasks":
-        """Observations with their gaps imputed, and their times counted from each task's start."""
-        completed = complete(observed)
+    def of(cls, observed: Observations, context: Observations | None = None) -> "Tasks":
+        """Observations with their gaps imputed, and their times counted from each task's start.
+
+        The gaps of queries are informed by the rows of their `context`.
+        """
+        completed = complete(observed, context)
         return cls.from_flat(
             completed.x,
             completed.y,

@@ -22,8 +22,12 @@ class Completed(NamedTuple):
     task_extras: dict[str, np.ndarray]
 
 
-def complete(observed: Observations) -> Completed:
-    """Impute the gaps, or refuse them if the schema keeps none."""
+def complete(observed: Observations, context: Observations | None = None) -> Completed:
+    """Impute the gaps, or refuse them if the schema keeps none.
+
+    A task's other rows inform a gap. Those of a `context` do so in their place, which keeps one
+    query's prediction independent of the others.
+    """
     schema, y, covariates = observed.schema, observed.y, observed.covariates
     x, extras, task_extras = _since_start(observed), dict(observed.measures), dict(observed.sources)
     if schema.since_start:
@@ -36,7 +40,11 @@ def complete(observed: Observations) -> Completed:
             raise _lacking(observed, task, f"the covariate {name!r}")
         return Completed(x, y, covariates, extras, task_extras)
 
-    imputed = schema.imputer((*schema.covariates, *schema.inputs), _features(observed, x))
+    table = _features(observed, x)
+    by_task = observed.owners, table, observed.owners
+    if context is not None:
+        by_task = observed.owners, _features(context, _since_start(context)), context.owners
+    imputed = schema.imputer((*schema.covariates, *schema.inputs), table, by_task)
     x, extras["gaps"] = (np.ascontiguousarray(part[:, schema.n_covariates :]) for part in imputed)
     # From the other covariates alone, so that a task has the same ones whatever its rows.
     covariates, task_extras["covariate_gaps"] = schema.imputer(schema.covariates, covariates)
@@ -55,6 +63,7 @@ def with_own_imputer(observed: Observations) -> Observations:
         return observed
     features = _features(observed, _since_start(observed))
     imputer = Imputer.learn((*schema.covariates, *schema.inputs), features, observed.y)
+    imputer = imputer.with_tasks(features, observed.owners, schema.n_covariates)
     return replace(observed, schema=replace(schema, imputer=imputer))
 
 

@@ -41,7 +41,8 @@ def as_task(schema: Schema, x: Any, y: Any = None, covariates: Any = None) -> Ta
 
 def paired_in(schema: Schema, contexts: Any, queries: Any) -> Episodes:
     """`paired` for any data that `as_tasks` takes. The queries need no targets."""
-    return Episodes(*map(Tasks.of, aligned(_many(schema, contexts), _many(schema, queries, True))))
+    known, asked = aligned(_many(schema, contexts), _many(schema, queries, True))
+    return Episodes(Tasks.of(known), Tasks.of(asked, known))
 
 
 def paired(contexts: Tasks, queries: Tasks) -> Episodes:
@@ -49,9 +50,15 @@ def paired(contexts: Tasks, queries: Tasks) -> Episodes:
     before = contexts.observations(), queries.observations()
     known, asked = aligned(*before)
     return Episodes(
-        contexts if known is before[0] else Tasks.of(known),
-        queries if asked is before[1] else Tasks.of(asked),
+        contexts if known is before[0] and not _has_linked_gaps(contexts) else Tasks.of(known),
+        queries if asked is before[1] and not _has_linked_gaps(queries) else Tasks.of(asked, known),
     )
+
+
+def _has_linked_gaps(tasks: Tasks) -> bool:
+    """Whether rows that a split has taken away may have informed an imputed input."""
+    imputer = tasks.schema.imputer
+    return bool(imputer and imputer.within_tasks and tasks.extras["gaps"].any())
 
 
 def with_queries(contexts: Tasks, queries: Any) -> Episodes:
@@ -61,7 +68,7 @@ def with_queries(contexts: Tasks, queries: Any) -> Episodes:
     """
     before = contexts.observations()
     known, asked = aligned(before, _queries(before, queries))
-    return Episodes(contexts if known is before else Tasks.of(known), Tasks.of(asked))
+    return Episodes(contexts if known is before else Tasks.of(known), Tasks.of(asked, known))
 
 
 def extended(context: Tasks, x: Any, y: Any) -> Tasks:

@@ -1,7 +1,7 @@
-"""What a missing input or covariate is likely to be, given the rest of its row."""
+"""What a missing input or covariate is likely to be, given the rest of its row and task."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ _MOST_ROUNDS = 50
 _TOLERANCE = 1e-4
 _ENTRIES_AT_ONCE = 2_000_000
 _LEAST_SHARE = 1e-3
+_STANDARD_ERRORS = 3  # by which a correlation within tasks must exceed 0
 
 
 @dataclass(frozen=True, repr=False)
@@ -25,6 +26,8 @@ class Imputer:
     Attributes:
         linked: the features that `correlation` is among. The others are independent.
         fillers: a possible value of each target, which an unmeasured one holds.
+        within_tasks: for each feature, the correlation between two rows of a task in what their
+            other features leave unexplained; or nothing, if all are 0.
     """
 
     mean: tuple[float, ...]
@@ -32,6 +35,7 @@ class Imputer:
     linked: tuple[int, ...]
     correlation: tuple[tuple[float, ...], ...]
     fillers: tuple[float, ...]
+    within_tasks: tuple[float, ...] = ()
 
     @classmethod
     def learn(cls, columns: Sequence[Column], table: np.ndarray, y: np.ndarray) -> "Imputer":
@@ -59,10 +63,53 @@ class Imputer:
             tuple(_filler(values[~np.isnan(values)]) for values in y.T),
         )
 
-    def __call__(
-        self, columns: Sequence[Column], table: np.ndarray
+    def with_tasks(self, table: np.ndarray, owners: np.ndarray, first: int) -> "Imputer":
+        """The same, having learned how alike a task's rows are in the features from `first` on."""
+        residuals, found = self._residuals(table), np.zeros(table.shape[1])
+        for feature in (i for i in self.linked if i >= first):
+            is_known = ~np.isnan(residuals[:, feature])
+            values, own = residuals[is_known, feature], owners[is_known]
+            counts = np.bincount(own)
+            if pairs := (counts * (counts - 1)).sum() / 2:
+                means = np.bincount(own, values) / counts.clip(1)
+                within = np.square(values - means[own]).sum() / (counts - 1).clip(0).sum()
+                share = 1 - max(within / max(values.var(), _TOLERANCE**2), _TOLERANCE)
+                found[feature] = share * (share > _STANDARD_ERRORS / pairs**0.5)
+        return replace(self, within_tasks=tuple(found.tolist()) * bool(found.any()))
+
+    def _residuals(self, table: np.ndarray) -> np.ndarray:
+        """Each value less what the rest of its row suggests, in standard deviations of that."""
+        linked, residuals = list(self.linked), np.zeros_like(table)
+        if linked:
+            z = ((table - self.mean) / self.stddev)[:, linked]
+            precision = np.linalg.inv(self.correlation)
+            filled = _conditional(z, np.array(self.correlation))[0]
+            residuals[:, linked] = filled @ precision / np.sqrt(np.diag(precision))
+        return np.where(np.isnan(table), np.nan, residuals)
+
+    def _told_by_tasks(
+        self, owners: np.ndarray, rows: np.ndarray, their_owners: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The first features with their gaps filled in, and each value's standard deviation."""
+        """The mean and the variance of a further residual, given those of its task's `rows`."""
+        residuals, shares = self._residuals(rows), np.array(self.within_tasks)
+        tasks = max(owners.max(), their_owners.max(initial=0)) + 1
+        totals, counts = np.zeros((2, tasks, len(shares)))
+        np.add.at(totals, their_owners, np.nan_to_num(residuals))
+        np.add.at(counts, their_owners, ~np.isnan(residuals))
+        gain = shares / (1 + (counts - 1) * shares)
+        return (gain * totals)[owners], (1 - gain * counts * shares)[owners]
+
+    def __call__(
+        self,
+        columns: Sequence[Column],
+        table: np.ndarray,
+        by_task: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The first features with their gaps filled in, and each value's standard deviation.
+
+        Args:
+            by_task: each row's task; then the rows that inform the tasks, and each one's task.
+        """
         width, missing = table.shape[1], np.isnan(table)
         if not missing.any():
             return table, np.zeros_like(table)
@@ -72,6 +119,9 @@ class Imputer:
         if linked:
             correlation = np.array(self.correlation)[: len(linked), : len(linked)]
             z[:, linked], variance[:, linked], _ = _conditional(z[:, linked], correlation)
+        if by_task and self.within_tasks:
+            shift, left = self._told_by_tasks(*by_task)
+            z, variance = z + shift * np.sqrt(variance), variance * left
         values, gaps = mean + stddev * np.nan_to_num(z), stddev * np.sqrt(variance)
         for c, span in spans(columns):
             if c.kind in ("category", "boolean"):  # indicators get probabilities
@@ -87,16 +137,19 @@ class Imputer:
         mean, stddev, fillers = (tuple(map(float, data[k])) for k in ("mean", "stddev", "fillers"))
         linked = tuple(map(int, data["linked"]))
         correlation = tuple(tuple(map(float, row)) for row in data["correlation"])
+        within = tuple(map(float, data.get("within_tasks", ())))
         matrix = np.reshape(correlation, (len(linked), len(linked)))
         if (
             (len(mean), len(stddev), len(fillers)) != (width, width, targets)
             or not np.isfinite([*mean, *stddev, *fillers, *matrix.flat]).all()
+            or len(within) not in (0, width)
+            or not all(0 <= share < 1 for share in within)
             or min(stddev, default=1) <= 0
             or list(linked) != sorted(set(linked) & set(range(width)))
         ):
             raise ValueError("the imputation")
         np.linalg.cholesky(matrix)
-        return cls(mean, stddev, linked, correlation, fillers)
+        return cls(mean, stddev, linked, correlation, fillers, within)
 
     def __repr__(self) -> str:
         return f"Imputer({len(self.mean)} features)"

@@ -69,3 +69,26 @@ def test_one_target_informs_another_that_was_never_measured(model):
     # With the true parameters the error is 0.61, and without the other target 1.08.
     assert error < 0.68
     assert 0.86 < truth.between(asked.b_lower, asked.b_upper).mean() < 0.94
+
+
+def steady(count, rng):
+    """An input that differs between tasks by 2, and within one by 0.3. A quarter is missing."""
+    task = np.arange(count).repeat(8)
+    x = rng.normal(2 * rng.normal(size=count)[task], 0.3)
+    y = rng.normal(x + 0.5 * rng.normal(size=count)[task], 0.2)
+    return pd.DataFrame({"id": task, "x": np.where(rng.random(len(x)) < 0.25, np.nan, x), "y": y})
+
+
+def test_a_task_s_other_rows_inform_a_missing_input():
+    frame = steady(80, np.random.default_rng(0))
+    tasks = pacoh.Tasks.from_frame(frame, task="id", x="x", y="y", keep_missing=True)
+    posterior = fit(pacoh.Linear(), tasks)
+    slope = posterior.effects().loc["x"]
+    assert abs(slope["mean"] - 1) < 3 * slope["stddev"] < 0.1
+
+    context = pd.DataFrame({"id": -1, "x": [3.7, 4.3, 4.1, 3.9], "y": [3.7, 4.3, 4.1, 3.9]})
+    asked = pd.DataFrame({"id": -1, "x": [np.nan, 2.0]})
+    alone, together = (posterior.predict(rows, context=context) for rows in (asked[:1], asked))
+    pd.testing.assert_frame_equal(alone, together[:1])
+    assert alone["mean"].item() == pytest.approx(4, abs=0.1)
+    assert alone["stddev"].item() == pytest.approx(np.hypot(0.3, 0.2) * 1.25**0.5, rel=0.15)

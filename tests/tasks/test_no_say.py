@@ -168,9 +168,9 @@ def test_in_folds_each_task_is_imputed_by_a_rule_that_never_saw_it(use, monkeypa
         taught[imputer] = set(rows[:, 0])
         return imputer
 
-    def imputing(self, columns, rows):
+    def imputing(self, columns, rows, *by_task):
         unseen.update(set(rows[:, :1].flat) - taught[self])
-        return impute(self, columns, rows)
+        return impute(self, columns, rows, *by_task)
 
     monkeypatch.setattr(Imputer, "learn", classmethod(learning))
     monkeypatch.setattr(Imputer, "__call__", imputing)
