@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 
 import pyro_pacoh as pacoh
@@ -138,3 +139,20 @@ def test_tasks_that_repeat_a_whole_score_keep_the_noise_of_rounding():
     predicted = posterior.adapt(np.arange(8.0), np.full(8, 9.0)).predict([9.0])
     assert predicted.stddev.item() > 0.8 * 12**-0.5  # a uniform error's; the noise varies with x
     assert predicted.log_prob([10.0]).item() > -10
+
+
+def test_an_all_censored_context_keeps_the_width_that_plain_draws_give():
+    rng, x = np.random.default_rng(0), np.tile(np.linspace(-1, 1, 8), 20)
+    y = rng.normal(rng.normal(size=20).repeat(8), 0.15)
+    frame = pd.DataFrame({"id": np.arange(20).repeat(8), "x": x, "y": y.clip(-1)})
+    roles = {"task": "id", "x": "x", "y": "y", "censored": "side"}
+    tasks = pacoh.Tasks.from_frame(frame.assign(side=-(y < -1).astype(int)), **roles)
+    model = pacoh.BNN(pacoh.MLP((4,), waves=0), varying_noise=False)
+    posterior = pacoh.fit(model, tasks, "map", steps=60, seed=0, progress=False)
+    context = frame[:8].assign(id=-1, y=0.0, side=-1)
+    found, truth = (
+        posterior.adapt(context, method=method, seed=0).predict([0.0])
+        for method in (None, pacoh.PriorSampling(20_000))
+    )
+    assert found.mean.item() == pytest.approx(truth.mean.item(), abs=0.06)
+    assert found.stddev.item() == pytest.approx(truth.stddev.item(), rel=0.1)

@@ -65,3 +65,16 @@ def test_padding_changes_nothing(family):
         with isolated(0):
             found.append(model.default_solver().estimate(model, phi, each, torch.ones(3).double()))
     np.testing.assert_allclose(*(each.log_evidence for each in found))
+
+
+@pytest.mark.parametrize("amplitude", [0.5, 2.0])
+def test_a_gp_s_evidence_under_a_softmax_is_that_of_plain_draws(amplitude):
+    counts = np.array([14, 7, 3])
+    labels = np.array(list("abc")).repeat(counts)
+    tasks = pacoh.Tasks.from_arrays([(np.zeros(len(labels)), labels)])
+    kernel = pacoh.kernels.Constant(amplitude, spread=0)
+    posterior, phi = helpers.unfitted(pacoh.GP(pacoh.means.Constant(), kernel), tasks)
+    centre = (phi["mean.value"] + posterior.model.data.statistics.level).numpy()
+    logits = torch.from_numpy(np.random.default_rng(0).normal(centre, amplitude, (400_000, 3)))
+    truth = (logits.log_softmax(-1) @ torch.from_numpy(counts).double()).exp().mean().log().item()
+    assert posterior.evidence(tasks).log_evidence.item() == pytest.approx(truth, abs=0.1)

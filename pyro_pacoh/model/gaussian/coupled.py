@@ -11,7 +11,7 @@ from ...likelihoods import Categorical
 from ..cubature import cubature
 from ..solver import Estimate
 from .functions import Functions
-from .processes import LowRank
+from .processes import Dense, LowRank
 from .program import TaskPrior
 from .targets import Targets, tilt_of
 
@@ -56,3 +56,24 @@ def coupled_estimate(
     log_ratio = (noise.square().sum(-1) - latents.square().sum(-2)) / 2
     log_volume = root.diagonal(dim1=-2, dim2=-1).log().sum(-1, keepdim=True)
     return Estimate.from_weights((log_likelihood + log_ratio - log_volume + log_shares).to(like))
+
+
+def coupling_gain(prior: TaskPrior, targets: Targets, mean: Tensor, variance: Tensor) -> Tensor:
+    """What a GP's bound loses, to second order, because q takes the classes to be independent.
+
+    A row's curvature is W = diag(π) − ππᵀ, of which q keeps the diagonal W′. The loss is half of
+    ln |I + K W′| − ln |I + K W|. The second takes one matrix for each class, as in Rasmussen and
+    Williams (2006), section 3.5.
+    """
+    process = prior.functions.process
+    is_softmax = isinstance(prior.likelihood, Categorical) and prior.functions.nugget is None
+    if not (is_softmax and isinstance(process, Dense)):
+        return torch.zeros_like(mean.flatten(1).sum(-1))
+    shares = tilt_of(mean, variance, rounds=2)[1]
+    diagonal, whole = (
+        prior.functions.update(mean, targets.powers * each)
+        for each in (shares * (1 - shares), shares)
+    )
+    halves = process.whiten(whole, torch.diag_embed(shares.mT.sqrt()))
+    shared = torch.linalg.cholesky((halves.mT @ halves).sum(-3)).diagonal(dim1=-2, dim2=-1)
+    return (diagonal.log_det - whole.log_det).sum(-1) / 2 - shared.log().sum(-1)

@@ -23,6 +23,8 @@ from .declared import Declared
 from .layer import VariationalLayer, expected_log_softmax, find_mode, fit_layer
 from .natural_gradient import ROUNDS_TO_PREDICT
 from .program import TaskPrior
+from .propagation import censored_draws
+from .variational import pseudo_observations, targets_of
 
 # To predict: draws of the outer latents for each prior, and of whole hypotheses over all priors.
 _OUTER_DRAWS, _DRAWS = 32, 512
@@ -114,6 +116,11 @@ class LastLayer(TaskSolver):
             standard = draw_standardised(prior, observed, s, noise=mirrored_noise)
             return standard, exact.log_evidence(prior, context, power)
         layer = _Head.of(prior, context, power).fit(max(self.rounds, ROUNDS_TO_PREDICT))
+        if "censored" in prior.values:  # where the best Gaussian is far too narrow
+            targets = targets_of(prior, context, power)
+            y, precision = pseudo_observations(prior.functions, targets, self.rounds, True)
+            u = censored_draws(prior.functions.factored(), targets, y, precision, count)
+            return with_linear_entries(prior, u), layer.bound
         u = layer.draw(mirrored_noise((math.prod(groups), count, layer.basis.shape[-2]), like))
         return with_linear_entries(prior, u.movedim(-2, 0)), layer.bound
 

@@ -5,6 +5,7 @@ is censored. Matching the moments of each target's tilted distribution keeps the
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,11 +13,13 @@ from torch import Tensor
 from ...likelihoods.quadrature import sinh_grid
 from .functions import Functions
 from .natural_gradient import Factors, ascend
+from .processes import LowRank
 from .targets import Targets
 
 _ROUNDS = 20
 _REACH = 8.0  # standard deviations of the cavity
 _LEAST_SHARE = 1e-6
+_MOVES = (1.0, 0.7, 0.4, 0.2) * 6  # the share of a draw that each Metropolis step renews
 
 
 def propagated(
@@ -37,6 +40,33 @@ def propagated(
         return _matched(log_likelihood, factors, mean, variance), None
 
     return observations(ascend(assess, Factors(precision * observed, precision), _ROUNDS))
+
+
+def censored_draws(
+    process: LowRank, targets: Targets, observed: Tensor, precision: Tensor, count: int
+) -> Tensor:
+    """Posterior draws of one function's weights, (count, B, rank), from `propagated`'s result.
+
+    No Gaussian has the long tail on the open side of a bound, so Metropolis steps follow. Their
+    proposals keep the posterior given the other rows, and the censored rows alone judge them.
+    """
+    censored = (targets.values["censored"] != 0) & (targets.powers > 0)
+    spread = observed.new_ones(count, len(observed))
+
+    def log_likelihood(u: Tensor) -> Tensor:
+        f = process.mean + (process.features @ u.movedim(0, -1)).movedim(-1, 0)
+        terms = targets.powers * targets.likelihood.log_prob(targets.values, f, targets.y)
+        return terms.where(censored, 0).sum(-1, keepdim=True)
+
+    given_others = partial(process.draw_weights, observed, precision * ~censored, None)
+    u, centre = process.draw_weights(observed, precision, None, spread), given_others(0 * spread)
+    current = log_likelihood(u)
+    for move in _MOVES:
+        trial = given_others(move * spread) + (1 - move**2) ** 0.5 * (u - centre)
+        reached = log_likelihood(trial)
+        is_taken = torch.rand_like(reached).log() < reached - current
+        u, current = trial.where(is_taken, u), reached.where(is_taken, current)
+    return u
 
 
 def _matched(

@@ -14,7 +14,7 @@ from ...tasks import Batch
 from ..predictive import Adapted
 from ..solver import Estimate, TaskModel, TaskSolver
 from .conditioned import Conditioned, Observed
-from .coupled import can_couple, coupled_estimate
+from .coupled import can_couple, coupled_estimate, coupling_gain
 from .functions import Functions, Remainder
 from .natural_gradient import ROUNDS_TO_PREDICT, Factors, ascend
 from .processes import Update
@@ -36,7 +36,8 @@ class Variational(TaskSolver):
     Args:
         rounds: the steps taken for each bound.
         coupled: under a softmax, let q correlate the classes, and weigh draws from it. That is
-            nearly exact, and is done where a task has up to 64 latents.
+            nearly exact, and is done where a task has up to 64 weights. A GP's bound gets what
+            the correlation adds to second order.
     """
 
     rounds: int = 6
@@ -71,17 +72,15 @@ class Variational(TaskSolver):
                 prior.functions, targets, mean.detach(), variance.detach(), power
             )
         terms = targets.powers * targets.expected_log_prob(mean, variance)
-        bound = _bound(terms, observations, fitted).to(power)
-        return Estimate(bound, torch.full_like(power, math.inf))
+        bound = _bound(terms, observations, fitted)
+        if self.coupled:
+            bound = bound + coupling_gain(prior, targets, mean.detach(), variance.detach())
+        return Estimate(bound.to(power), torch.full_like(power, math.inf))
 
     def adapt(self, model: TaskModel, phis: Sites, context: Batch, power: Tensor) -> Adapted:
         def observe(prior: TaskPrior) -> Observed:
             targets = targets_of(prior, context, power)
-            found = _ascend(prior.functions, targets, max(self.rounds, ROUNDS_TO_PREDICT))
-            is_censored = "censored" in targets.values
-            return Observed(
-                *(propagated(prior.functions, targets, *found) if is_censored else found)
-            )
+            return Observed(*_to_predict(prior.functions, targets, self.rounds))
 
         return Conditioned.of(model.gaussian, phis, context, power, observe)
 
@@ -94,13 +93,14 @@ def targets_of(prior: TaskPrior, batch: Batch, power: Tensor) -> Targets:
 
 
 def pseudo_observations(
-    functions: Functions, targets: Targets, rounds: int
+    functions: Functions, targets: Targets, rounds: int, to_predict: bool = False
 ) -> tuple[Tensor, Tensor]:
     """Gaussian observations and their precisions, with which the prior becomes q.
 
     The search runs outside `vmap`, where all priors' tasks are one batch.
     """
     process, layout = functions.process, functions.layout
+    search = _to_predict if to_predict else _ascend
     by_name = targets.values | {"y": targets.y, "powers": targets.powers}
     by_name |= {} if functions.nugget is None else {"nugget": functions.nugget}
 
@@ -112,13 +112,19 @@ def pseudo_observations(
             layout, process.of_matrix(mean, matrix), Remainder(layout, y, None, nugget)
         )
         with torch.no_grad():
-            found = _ascend(merged, type(targets)(targets.likelihood, values, y, powers), rounds)
+            found = search(merged, type(targets)(targets.likelihood, values, y, powers), rounds)
         return tuple(part.unflatten(0, stacked[0].shape[:2]) for part in found)
 
     matrix = process.matrix.expand(*process.mean.shape, -1)
     values = (value.expand_as(functions.mean) for value in by_name.values())
     observed, precision = outside_vmap(together, process.mean, matrix, *values)
     return observed, precision
+
+
+def _to_predict(functions: Functions, targets: Targets, rounds: int) -> tuple[Tensor, Tensor]:
+    """Observations that give q the posterior's width, also where targets are censored."""
+    found = _ascend(functions, targets, max(rounds, ROUNDS_TO_PREDICT))
+    return propagated(functions, targets, *found) if "censored" in targets.values else found
 
 
 def _ascend(functions: Functions, targets: Targets, rounds: int) -> tuple[Tensor, Tensor]:
