@@ -13,10 +13,11 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
 from scipy import sparse, special
 
 from ..tasks import Episodes, Tasks
-from ..tasks.splitting import ragged_arange
+from ..tasks.splitting import ragged_arange, spaced
 
 _NUMBERS_AT_ONCE = 2**20
 _MOST_COMPARISONS = 4_000_000
@@ -33,6 +34,7 @@ _BASE = 0x9E3779B97F4A7C15
 _FEWEST_SHARED = 5
 _NEARLY_ALL = 0.9
 _MANY_FEATURES = 8
+_MOST_DECIMALS, _ROWS_FOR_DECIMALS, _MOST_COLUMNS = 6, 1000, 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +70,43 @@ class Seen:
 
 
 def seen_before(seen: Sequence[Seen], tasks: Tasks) -> np.ndarray:
-    """A mask over `tasks`, true where one shares more with a seen task than chance allows."""
+    """A mask over `tasks`, true where one shares more with a seen task than chance allows.
+
+    If a column has fewer decimals on one side, both are also compared at that many.
+    """
+    found = _seen_exactly(seen, tasks)
+    for each in (each.tasks for each in seen if each.tasks is not None):
+        if rounded := _rounded_alike(each, tasks):
+            found = found | _seen_exactly([Seen.of("", rounded[0])], rounded[1])
+    return found
+
+
+def _rounded_alike(*both: Tasks) -> list[Tasks]:
+    """Both with each column at the fewer of their decimals; nothing if they have the same."""
+    if any(t.schema.image_shape or not len(t.y) or t.x.shape[1] > _MOST_COLUMNS for t in both):
+        return []
+    parts: list[dict[str, torch.Tensor]] = [{}, {}]
+    for name in ("x", "y"):
+        tables = [getattr(each, name).reshape(len(each.y), -1).double().numpy() for each in both]
+        if tables[0].shape[1] != tables[1].shape[1]:
+            return []
+        first, second = map(_decimals, tables)
+        if (differ := first != second).any():
+            unit = 10.0 ** np.minimum(first, second)
+            for own, each, table in zip(parts, both, tables, strict=True):
+                rounded = np.where(differ, np.round(table * unit) / unit, table)
+                own[name] = torch.from_numpy(rounded).view_as(getattr(each, name))
+    return [replace(each, **own) for each, own in zip(both, parts, strict=True) if own]  # type: ignore[arg-type]
+
+
+def _decimals(table: np.ndarray) -> np.ndarray:
+    """How many each column needs; one more than `_MOST_DECIMALS` for any larger number."""
+    table = table[spaced(len(table), _ROWS_FOR_DECIMALS)]
+    fits = [np.isclose(table.round(k), table, 1e-7, 0).all(0) for k in range(_MOST_DECIMALS + 1)]
+    return np.argmax([*fits, np.ones_like(fits[0])], 0)
+
+
+def _seen_exactly(seen: Sequence[Seen], tasks: Tasks) -> np.ndarray:
     asked = Seen.of("", tasks)
     if len(tasks) > 1 and any(each.checksum == asked.checksum for each in seen):
         return np.ones(len(tasks), bool)

@@ -344,3 +344,15 @@ def test_the_users_random_stream_is_left_alone(vi):
     vi.certify(loss=OFF, draws=1)
     vi.bound(loss=OFF, draws=1, samples=4)
     assert torch.equal(before, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("decimals", [1, 3])
+def test_rounding_does_not_make_seen_tasks_fresh(decimals):
+    def rounded(tasks):
+        return pacoh.Tasks.from_arrays([[v.numpy().round(decimals) for v in t] for t in tasks])
+
+    seen, fresh = (pacoh.datasets.Sinusoid().tasks(30, 8, seed=seed) for seed in (0, 1))
+    posterior = pacoh.fit(pacoh.Linear(), seen, "map", steps=2, seed=0, progress=False)
+    with pytest.raises(pacoh.InputError, match="30 of these 30 tasks are not fresh"):
+        posterior.certify(rounded(seen), context_size=3)
+    assert posterior.certify(rounded(fresh), context_size=3).bound <= 1
