@@ -59,7 +59,8 @@ def average_effects(posterior: Posterior, tasks: Tasks) -> Explanation:
         return list(map(Estimate.of_error, term.effects(curve), stddevs, dfs))
 
     rows: dict[str, Estimate] = {}
-    ratios, pictured, outputs = {}, [], output_names(schema)
+    ratios: dict[str, Estimate] = {}
+    pictured, outputs = [], output_names(schema)
     for k, (output, shares) in enumerate(
         zip(outputs, variance_shares(posterior, tasks), strict=True)
     ):

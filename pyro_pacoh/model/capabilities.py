@@ -18,6 +18,8 @@ class Capabilities:
         is_pointwise: every observed site and factor has a term for each point.
         site_per_point: the targets are observed in a loop over the points.
         follows_context: a row depends on earlier rows' inputs, so a query needs its context's.
+        mixes_rows: further rows change a row's distribution, so a hypothesis holds only for the
+            inputs on which it was learned.
         has_factors: the likelihood has a factor or a mask.
         factor_sites: observed sites beside the targets', which count as factors.
         can_vectorize: the code runs under `vmap`.
@@ -50,6 +52,7 @@ class Capabilities:
     is_pointwise: bool = False
     site_per_point: bool = False
     follows_context: bool = False
+    mixes_rows: bool = False
     has_factors: bool = False
     factor_sites: tuple[str, ...] = ()
     can_vectorize: bool = True

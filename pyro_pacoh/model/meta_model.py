@@ -40,7 +40,7 @@ from .user.layout import what_it_predicts
 from .user.mistakes import Trial, check_module, checked_trial
 from .user.parameters import Declared, Parameters
 from .user.prediction import PredictingHypotheses
-from .user.rows import how_rows_relate
+from .user.rows import how_rows_relate, mixes_rows
 from .user.signatures import OPTIONS
 from .user.survey import survey
 from .user.terms import AsFactors, Observed, weighted_terms
@@ -293,6 +293,7 @@ class MetaModel(Model):
                 model._check_summed_out(trial)
             model = model._knowing(**how_rows_relate(trial, tasks), **what_it_predicts(trial))
             trial = trial._replace(hypotheses=model.hypotheses)
+            model = model._knowing(mixes_rows=mixes_rows(trial))
             guarantees.check_weighting(trial, model._applied(trial.task.extras))
             batching = how_it_batches(trial, lambda **f: model._knowing(**f).hypotheses)
             model = model._knowing(**batching)

@@ -61,6 +61,8 @@ def check_has_weights(model: Model, tasks: Tasks, user: str) -> None:
         )
     if len(sizes) > 1:
         raise ModelError(
-            f"{user} adapts a task's weights, and a {type(model).__name__} has none. Use BNN() or "
-            'Linear(), or objective="pacoh" or, for GP() with Gaussian noise, "pacmaml".'
+            f"{user} adapts a task's weights, and a {type(model).__name__} has none if its latents "
+            "are a function's values at the points. Fit it by the default objective, or use a "
+            "model with weights, such as BNN() or Linear(). A GP() has the closed form that "
+            'objective="pacmaml" needs only under Gaussian noise with no censored rows.'
         )

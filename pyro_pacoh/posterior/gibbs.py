@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import InputError
+from ..errors import InputError, ModelError
 from ..model.base import Model
+from ..model.checks import NOT_DEFINITE
 from ..model.fallback import is_in_doubt, is_solved_on, sampler
 from ..model.gaussian.common import landmarks
 from ..model.predictive import Adapted, Sampled
@@ -96,7 +97,10 @@ class Gibbs:
                 power = torch.full_like(batch.sizes, fit.power)
                 is_true = adaptation != fit.adaptation(None) or is_solved_on(model, phis, batch)
                 solver = adaptation if is_true else sampler(model)
-                adapted = solver.adapt(model, phis, batch, power)
+                try:
+                    adapted = solver.adapt(model, phis, batch, power)
+                except torch.linalg.LinAlgError as error:
+                    raise ModelError(f"A context cannot be learned. {NOT_DEFINITE}") from error
             if (failed := adapted.log_weights.isnan().any(-1).all(0)).any():
                 label = contexts[int(positions[failed.int().argmax()])].label
                 raise InputError(

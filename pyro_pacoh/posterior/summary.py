@@ -1,6 +1,7 @@
 """Draws as a table, and a fit as a few lines of text."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -38,7 +39,7 @@ def summarise(
         element_name(name, index): values[:, *index]
         for name, values in draws.items()
         if name not in large
-        for index in np.ndindex(values.shape[1:])
+        for index in _free_entries(values)
     }
     table = pd.DataFrame(rows, index=range(count), dtype=float)
     columns, notes = {"mean": table.mean()}, []
@@ -57,6 +58,19 @@ def summarise(
     summary = Summary(columns)
     summary.attrs["notes"] = [*notes, note] if note else notes
     return summary
+
+
+def _free_entries(values: np.ndarray) -> list[Any]:
+    """A site's elements, less the constants and repeats of a triangular or symmetric matrix."""
+    indices = list(np.ndindex(values.shape[1:]))
+    if values.ndim < 3 or not 1 < values.shape[-1] == values.shape[-2]:
+        return indices
+    is_triangular = not np.triu(values, 1).any()
+    is_symmetric = np.allclose(values, values.swapaxes(-1, -2))
+    is_one = np.abs(values - 1).max(0) < 1e-6
+    if not (is_triangular or is_symmetric):
+        return indices
+    return [at for at in indices if at[-1] < at[-2] or (at[-1] == at[-2] and not is_one[at])]
 
 
 def by_member(summaries: Mapping[str, pd.DataFrame]) -> pd.DataFrame:

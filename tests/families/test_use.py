@@ -276,3 +276,12 @@ LETTERS = helpers.tasks(**CASES["classes"][1])
 def test_mistakes_name_their_cure(mistake, cure):
     with pytest.raises(pacoh.PacohError, match=cure):
         mistake()
+
+
+def test_a_kernel_that_is_not_positive_definite_is_refused_in_words():
+    class Distance(pacoh.kernels.Kernel):
+        def __call__(self, values, a, b):
+            return (a.x - b.x.mT).abs()
+
+    with pytest.raises(pacoh.ModelError, match="A kernel must be symmetric"):
+        pacoh.fit(pacoh.GP(kernel=Distance()), pacoh.datasets.Sinusoid().tasks(), progress=False)

@@ -192,3 +192,27 @@ def test_a_model_without_a_closed_form_refuses_to_be_exact():
     model = pacoh.MetaModel(conjugate.hyper_prior, conjugate.prior, bent)
     with pytest.raises(pacoh.ModelError, match="no closed form"):
         model.meta(conjugate.tasks([3]), objective=pacoh.PACOH(pacoh.Exact()))
+
+
+@pytest.mark.parametrize("mean", [lambda w, x: (x - x.mean(0)) @ w, lambda w, x: x @ w / len(x)])
+def test_a_statistic_of_the_inputs_refuses_other_queries_than_the_context_s(mean):
+    tasks = conjugate.tasks([4, 5, 3])
+    posterior = pacoh.fit(variant(mean), tasks, "map", steps=1, seed=0, progress=False)
+    with pytest.raises(pacoh.ModelError, match=r"x\.mean\(\).*covariate"):
+        posterior.adapt(*tasks[0]).predict(tasks[1].x)
+    assert np.isfinite(posterior.adapt().predict(tasks[1].x).mean).all()
+
+
+def test_a_mean_loss_does_not_count_as_such_a_statistic():
+    def likelihood(w, x, y=None):
+        pyro.factor("loss", -(x @ w - y).square() / len(x))
+        return x @ w
+
+    def hyper_prior():
+        return pyro.sample("center", dist.Normal(0.0, 1.0).expand([2]).to_event(1))
+
+    def prior(center):
+        return pyro.sample("w", dist.Normal(center, 1.0).to_event(1))
+
+    model = pacoh.MetaModel(hyper_prior, prior, likelihood).bind(conjugate.tasks([4, 5]))
+    assert not model.data.capabilities.mixes_rows

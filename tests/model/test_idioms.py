@@ -429,3 +429,13 @@ def test_a_point_mixture_with_a_transformed_and_scaled_observation():
     np.testing.assert_allclose(
         log_evidence(posterior, TASKS), [np.log(e).sum() for e in each], atol=1e-4
     )
+
+
+def test_a_summary_lists_each_correlation_once_and_no_constant():
+    def model():
+        root = pyro.sample("root", dist.LKJCholesky(2, 2.0))
+        pyro.sample("whole", dist.Normal(root @ root.T, 1.0).to_event(2))
+
+    rows = pacoh.infer(model, "laplace", seed=0, progress=False).summary().index
+    assert [row for row in rows if "root" in row] == ["root[1, 0]", "root[1, 1]"]
+    assert sum("whole" in row for row in rows) == 4

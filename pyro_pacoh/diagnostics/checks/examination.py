@@ -207,3 +207,5 @@ class Examination:
     def _need_predictions(self) -> None:
         if reason := self.posterior.model.data.capabilities.cannot_predict:
             raise CannotCheckError(f"The model cannot predict. {reason}")
+        if self.posterior.model.data.capabilities.mixes_rows:
+            raise CannotCheckError("The model cannot predict other rows than a context's own.")

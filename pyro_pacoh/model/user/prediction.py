@@ -26,6 +26,12 @@ from .code import rows_of
 from .continuation import RunContinued, RunTargets
 from .hypotheses import UserHypotheses
 
+MIXES_ROWS = (
+    "This model's rows depend on a statistic of all their inputs, such as x.mean() or len(x). A "
+    "query has another than its context, on which the task was learned, so the prediction would "
+    "be wrong. Use a constant, or work the statistic out beforehand and pass it as a covariate."
+)
+
 
 @dataclass(frozen=True)
 class PredictingHypotheses(UserHypotheses):
@@ -34,6 +40,8 @@ class PredictingHypotheses(UserHypotheses):
     def check_query(self, context: Batch, query: Batch) -> None:
         self.check_predicts()
         self.model.check_gaps(query.extras)
+        if self.capabilities.mixes_rows and context.x.shape[1] and not context.x.equal(query.x):
+            raise ModelError(MIXES_ROWS)
         if self.capabilities.predicts_after_context:
             _warn_of_order(self, context, query)
 

@@ -5,13 +5,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from pyro.distributions import Delta
 from torch import Tensor
+from torch.distributions import Distribution
 
 from ...errors import PacohError
 from ...runtime import distributions
 from ...runtime.joint import Elliptical
 from ...runtime.tracing import RunGiven, Sites, total
 from ...tasks import Batch, Tasks
+from ..hypotheses import over_columns
 from .code import rows_of
 from .continuation import RunContinued
 from .mistakes import Trial
@@ -65,6 +68,25 @@ def how_rows_relate(trial: Trial, tasks: Tasks) -> dict[str, Any]:
         "has_factors": any(site.is_factor or site.is_masked for site in trial.observed.values()),
         "ordered_by": _sorted_column(tasks) if follows or _is_sequence(trial) else None,
     }
+
+
+def mixes_rows(trial: Trial) -> bool:
+    """Whether further rows change what is predicted of the earlier ones, as `x.mean()` does."""
+    hypotheses, size = trial.hypotheses, len(trial.task.x)
+    known = hypotheses.capabilities
+    if known.can_pad or known.predicts_after_context or known.cannot_predict or size < 2:
+        return False
+    rows, found = rows_of(trial.task, slice(size - 1)), []
+    with suppress(*_CANNOT_RUN):  # it may be written for one size
+        for task in (trial.task, rows):
+            outputs = hypotheses.outputs(trial.again(task).hypothesis, task)
+            found.append(over_columns(_mean_or_density, outputs, task.y)[: size - 1])
+        return not close(*found)
+    return False
+
+
+def _mean_or_density(fn: Distribution, y: Any) -> Tensor:
+    return fn.mean if isinstance(fn, Delta) else distributions.log_prob(fn, y)
 
 
 def _prior_reads_rows(trial: Trial) -> bool:
