@@ -21,7 +21,6 @@ from ..model.objectives import Objective
 from ..model.temperatures import Temperatures
 from ..posterior import storage
 from ..posterior.archive import check_folder
-from ..posterior.fit import draw_from
 from ..posterior.posterior import Posterior
 from ..posterior.summary import by_member, summarise, units_note
 from ..runtime.isolation import chosen_seed, isolated
@@ -160,14 +159,16 @@ class HyperPosterior(Posterior):
         member's under its name, as "mixed.noise". See also `effects`.
         """
         from ..diagnostics.spread import spread_caveat
+        from ..effects.draws import draws_to_summarise
 
         tables = {}
         for name, fit in self.fits.items():
+            z, notes = draws_to_summarise(fit)
             with isolated(0), torch.no_grad():
-                readable = fit.readable(draw_from(fit.chains, 1000))
+                readable = fit.readable(z)
             table = summarise({site: each.cpu().numpy() for site, each in readable.items()}, level)
             units = units_note(fit.model, " For the data's units use effects().")
-            table.attrs["notes"] += filter(None, [units, spread_caveat(fit)])
+            table.attrs["notes"] += filter(None, [units, spread_caveat(fit), *notes])
             tables[self.prefix(name)] = table
         return by_member(tables)
 

@@ -19,7 +19,7 @@ from ..inference.low_rank import LowRankLaplace
 from ..inference.method import Method, Schedule
 from ..inference.nuts import NUTS
 from ..inference.training import Watch, begin, train
-from ..posterior.fit import Fit
+from ..posterior.fit import Fit, draw_from
 from ..runtime.isolation import isolated
 
 _DRAWS = 1000
@@ -33,6 +33,15 @@ class Draws(NamedTuple):
 
     z: Tensor
     notes: list[str]
+
+
+def draws_to_summarise(fit: Fit) -> Draws:
+    """The method's own, unless it is the default Gaussian and knows that it does not match."""
+    is_rough = fit.is_finished and quality.not_gaussian(fit.chains[0]) is not None
+    if is_rough and fit.tasks is not None:
+        return hyper_posterior_draws(fit)
+    with isolated(0), torch.no_grad():
+        return Draws(draw_from(fit.chains, _DRAWS), [_ROUGH] * is_rough)
 
 
 def hyper_posterior_draws(posterior: Fit) -> Draws:

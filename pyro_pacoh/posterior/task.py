@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 from ..errors import InputError
 from ..inference.approximation import as_guide
 from ..model.meta_model import MetaModel
+from ..model.sampling import ImportanceSampling
 from ..model.solver import SolverLike
 from ..runtime.isolation import isolated
 from ..runtime.tracing import PyroModel, Sites
@@ -27,6 +28,7 @@ from .summary import summarise, units_note
 from .training import Training
 
 _DRAWS_IN_A_SUMMARY = 4000
+_DRAWS_TO_RESAMPLE, _NUMBERS_TO_RESAMPLE = 2**15, 2**20
 
 
 class Adapter(Protocol):
@@ -168,13 +170,26 @@ class TaskPosterior:
 
     @property
     def _members(self) -> dict[str, Gibbs]:
-        return {self.posterior.prefix(name): each for name, each in self.adapted.members.items()}
+        return {self.posterior.prefix(name): each for name, each in self._to_read.members.items()}
+
+    @cached_property
+    def _to_read(self) -> StackedGibbs:
+        """Resampling repeats weighted draws, so parameters take many more than a prediction."""
+        batch, solver = self._batch, self.gibbs.adaptation
+        is_default = batch.method is None and len(self.adapted.members) == 1
+        if not (is_default and isinstance(solver, ImportanceSampling)):
+            return self.adapted
+        cost = len(self.context.x) + self.gibbs.fit.model.hypotheses.size()
+        count = min(_DRAWS_TO_RESAMPLE, _NUMBERS_TO_RESAMPLE // max(cost, 1))
+        samples = max(solver.samples, 2 * (count // (2 * len(self.gibbs.fit.priors))))
+        finer = replace(batch, method=replace(solver, samples=samples))
+        return finer.readapted(batch.contexts).adapted
 
     def to_arviz(self, *, draws: int = 1000, seed: int | None = 0) -> Any:
         """The Gibbs posterior as ArviZ data, with at most as many draws as it really has."""
         from .arviz.task import task_to_arviz  # xarray is slow to import
 
-        return task_to_arviz(self.adapted, self.context, draws, seed, "" not in self._members)
+        return task_to_arviz(self._to_read, self.context, draws, seed, "" not in self._members)
 
     @property
     def guide(self) -> PyroModel:
@@ -201,7 +216,8 @@ class TaskPosterior:
         return self._batch.adapted
 
     def __repr__(self) -> str:
-        points, priors = len(self.context.x), sum(len(m.fit.priors) for m in self._members.values())
+        points = len(self.context.x)
+        priors = sum(len(each.fit.priors) for each in self.adapted.members.values())
         return f"TaskPosterior({points} context points, {priors} priors, {self.gibbs.adaptation!r})"
 
 

@@ -4,8 +4,10 @@ import math
 
 import numpy as np
 import pandas as pd
+import pyro
 import pytest
 import statsmodels.api as sm
+import torch
 
 import pyro_pacoh as pacoh
 from pyro_pacoh import likelihoods
@@ -96,3 +98,27 @@ def test_only_the_named_slopes_vary_as_in_statsmodels(varying, formula):
 def test_an_unknown_varying_slope_is_refused():
     with pytest.raises(pacoh.InputError, match=r"varying names 'dose'.*Choose"):
         pacoh.Linear(varying=["dose"]).bind(conjugate.tasks([2, 3]))
+
+
+def test_the_summary_of_few_tasks_has_the_spread_of_a_grid():
+    rng = np.random.default_rng(0)
+    y = rng.normal(size=(5, 6))  # the tasks do not differ
+    frame = pd.DataFrame({"id": np.arange(5).repeat(6), "y": y.ravel()})
+    tasks = pacoh.Tasks.from_frame(frame, task="id", y="y")
+    posterior = pacoh.fit(pacoh.Linear(), tasks, seed=0, progress=False)
+    sites, y = pyro.poutine.trace(posterior.model.hyper_prior).get_trace(), (y - y.mean()) / y.std()
+    declared = {name: site["fn"] for name, site in sites.iter_stochastic_nodes()}
+    scale, noise = np.meshgrid(np.linspace(1e-3, 4, 800), np.linspace(0.4, 2.5, 200))
+    between, width = noise**2 + 6 * scale**2, declared["center"].stddev.item()
+    within, means = np.square(y - y.mean(1, keepdims=True)).sum(), 6 * np.square(y.mean(1)).sum()
+    logs = -within / noise**2 / 2 - 25 * np.log(noise) - means / between / 2 - 2 * np.log(between)
+    logs -= np.log(between + 30 * width**2) / 2
+    for name, values in (("scale", scale[..., None]), ("likelihood.noise", noise)):
+        logs += declared[name].log_prob(torch.from_numpy(values)).numpy()
+    weights = np.exp(logs - logs.max())
+    mean = np.average(scale, weights=weights)
+    stddev = np.average((scale - mean) ** 2, weights=weights) ** 0.5
+    found = posterior.summary().loc["scale[0]"]
+    assert found["mean"] == pytest.approx(mean, abs=0.15 * stddev)
+    assert found["sd"] == pytest.approx(stddev, rel=0.15)
+    assert weights[scale < found["5%"]].sum() / weights.sum() == pytest.approx(0.05, abs=0.025)

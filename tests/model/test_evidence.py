@@ -4,6 +4,7 @@ import itertools
 import math
 
 import numpy as np
+import pandas as pd
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -216,3 +217,42 @@ def test_a_mean_loss_does_not_count_as_such_a_statistic():
 
     model = pacoh.MetaModel(hyper_prior, prior, likelihood).bind(conjugate.tasks([4, 5]))
     assert not model.data.capabilities.mixes_rows
+
+
+def gamma_poisson():
+    def hyper_prior():
+        return pyro.sample("rate", dist.LogNormal(0.0, 0.1))
+
+    def prior(rate):
+        return pyro.sample("mean", dist.Gamma(2.0, rate))
+
+    def likelihood(mean, x, y=None):
+        with pyro.plate("points", len(x)):
+            return pyro.sample("y", dist.Poisson(mean), obs=y)
+
+    frame = pd.DataFrame({"id": list("aabbbc"), "y": [1, 4, 0, 2, 1, 3]})
+    model = pacoh.MetaModel(hyper_prior, prior, likelihood)
+    tasks = pacoh.Tasks.from_frame(frame, task="id", y="y")
+    return pacoh.fit(model, tasks, "map", steps=1, seed=0, progress=False), tasks
+
+
+def test_a_table_without_inputs_is_padded():
+    posterior, tasks = gamma_poisson()
+    assert posterior.model.hypotheses.can_pad
+    rate = posterior.phis["rate"].item()
+    exact = [
+        math.lgamma(2 + y.sum())
+        + 2 * math.log(rate)
+        - (2 + y.sum()) * math.log(rate + len(y))
+        - (y + 1).lgamma().sum().item()
+        for _, y in tasks
+    ]
+    np.testing.assert_allclose(posterior.evidence(tasks).log_evidence[0], exact, atol=0.02)
+
+
+def test_a_task_s_resampled_draws_hardly_repeat():
+    posterior, tasks = gamma_poisson()
+    adapted, rate = posterior.adapt_many(tasks)[1], posterior.phis["rate"].item()
+    draws = adapted.sample(1000, seed=0)["mean"]
+    assert len(np.unique(draws)) > 900
+    assert stats.kstest(draws, stats.gamma(2 + 3, scale=1 / (rate + 3)).cdf).pvalue > 1e-3

@@ -233,5 +233,5 @@ def richest_task(data: DataSpec, tasks: Tasks) -> Batch:
 
 
 def varies(values: Tensor) -> bool:
-    """Whether the first row differs from the mean, so that copies of it would move the mean."""
-    return not torch.allclose(values.mean(0), values[0])
+    """Whether copies of the first row would move the mean, if there are any columns."""
+    return not values.shape[1:].numel() or not torch.allclose(values.mean(0), values[0])
