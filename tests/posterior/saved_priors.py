@@ -215,6 +215,7 @@ TABLE_CASES = {
     "guessed-scale": TableCase(small_linear(BoundedOrdinal()), {"y": "count"}),
     "in-time": TableCase(IN_TIME, {"y": "count"}),
     "updated": TableCase(FROM_MODEL, {}, {"method": pacoh.SVGD(4)}),
+    "beyond": TableCase(NETWORK, {"x": ["gappy", "age"], "y": "count", "keep_missing": True}),
     "auto-readings": TableCase(pacoh.Auto(members=["mixed"]), {"x": "date", "y": "count"}, {}),
 }
 
