@@ -9,6 +9,7 @@ import numpy as np
 from scipy.special import ndtri
 
 _GRID = np.array([-2.8, -1.4, 0.0, 1.4, 2.8])  # in standard deviations from the mean
+_COUNTS_GRID = np.array([-2.0, 0.0, 1.5])  # likewise, of the logarithm
 _MOST_ROUNDS = 200
 _MOST_ENTRIES = 2**18  # levels × distributions, in one search
 _LARGEST_PROBIT = 40.0
@@ -71,11 +72,13 @@ class Quantiles:
             end = np.where(np.isinf(lower), upper, lower)
             reach = 4 * (abs(end - self._middle) + self._scale)
             middle = ((lower + upper) / 2).clip(end - reach, end + reach)
-            if self.is_discrete:  # every third round bisects, in case the CDF is far from normal
+            if self.is_discrete:  # every fourth round bisects, in case the CDF is far from normal
                 low, high = ndtri(shares)
-                line = lower + (upper - lower) * (ndtri(levels) - low) / (high - low)
-                is_usable = np.isfinite(line + low + high) & (turn % 3 < 2)
-                middle = np.where(is_usable, line.clip(lower + 1, upper - 1), middle).round()
+                share = (ndtri(levels) - low) / (high - low)
+                share = np.where(np.isfinite(share + low + high) & (turn % 4 < 3), share, 0.5)
+                start, stop = np.arcsinh(bracket[0] + 0.5)
+                line = (np.sinh(start + share * (stop - start)) - 0.5).clip(lower + 1, upper - 1)
+                middle = np.where(np.isfinite(stop - start) & (stop > start), line, middle).round()
             trials = _distinct(np.where(is_open, middle, np.nan))
             tried = self._shares(trials)
             has_failed |= (np.isnan(tried) & ~np.isnan(trials)).any(0)
@@ -119,7 +122,8 @@ class Quantiles:
 
     def _shares(self, ys: np.ndarray) -> np.ndarray:
         """The CDF at rows of values, (rows, distributions). NaN asks for nothing."""
-        asked = np.where(np.isnan(ys), self._middle, ys).T.reshape(*self.centre.shape, -1)
+        idle = -1.0 if self.is_discrete else self._middle  # a count's CDF costs nothing below 0
+        asked = np.where(np.isnan(ys), idle, ys).T.reshape(*self.centre.shape, -1)
         return np.where(np.isnan(ys), np.nan, self.cdf(asked).reshape(-1, len(ys)).T.clip(0, 1))
 
     @cached_property
@@ -136,8 +140,10 @@ class Quantiles:
     def _table(self) -> np.ndarray:
         """Values and the CDF at them, (2, rows, distributions)."""
         ys = self._middle + _GRID[:, None] * self._scale
-        if self.is_discrete:  # most have nothing below 0
-            ys = np.vstack([ys.round(), np.full(ys.shape[1], -1.0)])
+        if self.is_discrete:  # most are about log-normal, and have nothing below 0
+            spread = np.sqrt(np.log1p((self._scale / np.hypot(1, self._middle)) ** 2))
+            ys = np.sinh(np.arcsinh(self._middle) + _COUNTS_GRID[:, None] * spread)
+            ys = np.vstack([ys.round().clip(-1e300, 1e300), np.full(ys.shape[1], -1.0)])
         return np.stack([ys, self._shares(ys)])
 
     @cached_property
