@@ -196,13 +196,17 @@ class _Posterior(Target):
 def estimate(
     likelihood: Likelihood,
     groups: Groups | None,
-    start: tuple[Tensor, Tensor] | None = None,
+    start: tuple[Tensor, Tensor],
+    is_warm: bool = True,
     check_time: Callable[[], None] = lambda: None,
 ) -> Estimate:
-    """The mode and the scales of `groups`, from the mode and the precision of a like model."""
+    """The mode and the scales of `groups`, from a mode and precisions.
+
+    The start `is_warm` if those are a like model's.
+    """
     prior, is_large = likelihood.prior, likelihood.usual is not None
-    u, precision = start or (torch.zeros_like(prior.centre), torch.ones_like(prior.centre[0]))
-    if start is None and likelihood.model.is_exact:
+    u, precision = start
+    if not is_warm and likelihood.model.is_exact:
         u = _with_least_squares(likelihood, u, precision)
     # In a large table, gains far below the sampling error of the total are not worth their time.
     leeway = max(1.0, len(likelihood.tasks.x) / 1000)
@@ -211,7 +215,7 @@ def estimate(
     for turn in range(rounds):
         rest = -by_differences(prior, u, torch.eye(prior.size).to(u))[1]
         found = Estimate(u, precision, likelihood.information(u), rest)
-        is_near = turn > 0 or start is not None
+        is_near = turn > 0 or is_warm
         if groups is not None and is_near:
             precision = _rescaled(found, likelihood, groups)
             found = found._replace(precision=precision)

@@ -45,7 +45,6 @@ _LONGEST_FORECAST_CONTEXT = 32  # beyond it, the forecast objective costs more t
 # What `fit` takes for one model, and has no meaning for several.
 _REFUSED = ("objective", "scaling", "stop_after")
 _OF_AN_OPTIMISER = ("learning_rate", "decay", "batch_size")
-_READINGS_PRIOR = 0.5  # unlike two formulas, two readings are seldom both about right
 _CLEAR_WIN = 4.0  # in nats of all held-out forecasts
 _CYCLIC = ("periodic", "scaled", "additive")
 
@@ -312,7 +311,7 @@ def _readings_compete(
     totals = average_scores(scores, trainer.trial) * trainer.trial.counts.sum()
     stays = is_open | (totals > totals[is_open].max(initial=-math.inf) + _CLEAR_WIN)
     weights = np.zeros(len(members))
-    weights[stays], _ = stacked(scores[stays], trainer.trial, _READINGS_PRIOR)
+    weights[stays], _ = stacked(scores[stays], trainer.trial)
     ranked = [members[i] for i in np.argsort(-weights, kind="stable") if weights[i] or not i]
     names = [name, *(member.name for member in ranked[1:])]
     contest.members = [member._replace(name=n) for n, member in zip(names, ranked, strict=True)]

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ..fitting.chains import Options, advance
+from ..fitting.extrapolation import extrapolating
 from ..fitting.start import Choices, prepare
 from ..inference.approximation import Approximation
 from ..inference.laplace import MOST_COORDINATES, Gaussian, Laplace, balanced_noise
@@ -24,6 +25,7 @@ from ..model.objectives import PACOH
 from ..model.temperatures import Temperatures
 from ..objectives.forecast import Forecast
 from ..posterior.fit import Fit
+from ..posterior.guards import extents
 from ..posterior.support import Support
 from ..runtime.isolation import isolated
 from ..runtime.jobs import uninterrupted
@@ -90,8 +92,10 @@ class Trainer:
             return
         stages = [self.sample] + [self.blocks] * (self.blocks is not self.sample and not sample)
         with isolated(self.choices.seed):
-            objective, near = PACOH(model.whole_solver()), scales.start(start) if start else None
-            likelihood, found = self._estimated(scales, stages, objective, scales.groups, near)
+            objective, near = PACOH(model.whole_solver()), scales.start(start or {})
+            likelihood, found = self._estimated(
+                scales, stages, objective, scales.groups, near, is_warm=bool(start)
+            )
             member = self._judged(name, scales, likelihood, found)
         yield member
         if forecast and model.is_exact and not model.latent_shape:
@@ -127,7 +131,7 @@ class Trainer:
             elif each.origin:
                 other = refit(each.origin.is_past(self.tasks))
             scores.append(self._scored(other, each))
-        yield Member(name, fit, np.hstack(scores))
+        yield Member(name, extrapolating(fit, extents(self.tasks)), np.hstack(scores))
 
     def _estimated(
         self,
@@ -135,7 +139,8 @@ class Trainer:
         stages: list[Blocks],
         objective: PACOH | Forecast,
         groups: Groups | None,
-        start: tuple[Tensor, Tensor] | None,
+        start: tuple[Tensor, Tensor],
+        is_warm: bool = True,
     ) -> tuple[Likelihood, Estimate]:
         """From some blocks; and if those are a sample, then from all."""
         first, *later = (
@@ -149,11 +154,11 @@ class Trainer:
             )
             for tasks, owners in stages
         )
-        found = estimate(first, groups, start, self._check_time)
+        found = estimate(first, groups, start, is_warm, self._check_time)
         if not later:
             return first, found
         whole = later[0].beyond(first, found)
-        return whole, estimate(whole, groups, found[:2], self._check_time)
+        return whole, estimate(whole, groups, found[:2], check_time=self._check_time)
 
     @cached_property
     def _temperatures(self) -> Temperatures:

@@ -16,6 +16,7 @@ from .empirical_bayes import Estimate, Groups
 from .formulas import SITES, Formula
 
 _LEAST_PRECISION = 0.01
+_LEAST_FACTOR = 0.7  # at the start, in spreads of its hyper-prior
 
 # Each coordinate's unconstrained value and its precision, under a name that like models share.
 Start = Mapping[tuple[str, str, int], tuple[float, float]]
@@ -64,13 +65,20 @@ class Scales:
         return dict(zip(self._names, zip(z.tolist(), precision.tolist(), strict=True), strict=True))
 
     def start(self, known: Start) -> tuple[Tensor, Tensor]:
-        """A mode and precisions, which are the hyper-prior's where nothing is `known`."""
+        """A mode and precisions, which are the hyper-prior's where nothing is `known`.
+
+        The factor's constant keeps away from 0, where its square has no slope and it would stay.
+        """
         centre, spread = self.prior.centre, self.prior.spread
         pairs = zip(self._names, centre[0].tolist(), strict=True)
         z, precision = torch.tensor(
             [known.get(n, (c, 1.0)) for n, c in pairs], dtype=centre.dtype
         ).T.to(centre)
-        return (z - centre) / spread, precision
+        u = (z - centre) / spread
+        for (part, term), place in self._places.items():
+            if part == "factor" and not term.bases:
+                u[:, place] = u[:, place].abs().clamp(min=_LEAST_FACTOR).copysign(u[:, place])
+        return u, precision
 
     @cached_property
     def _names(self) -> list[tuple[str, str, int]]:

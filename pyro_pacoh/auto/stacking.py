@@ -14,7 +14,7 @@ from .trial import Trial
 STRETCHES = np.exp([-0.2, 0.0, 0.3])
 _UNSTRETCHED = 1
 
-_PRIOR_FORECASTS = 6.0  # a member that is about as good as the best wins so many beforehand
+_PRIOR_FORECASTS = 1.0  # a member that is about as good as the best wins so many at the start
 _NEAR = 0.3  # a gap in the mean log density, beyond which that advantage fades
 _STRETCH_SD, _MOST_STRETCH = 0.15, 1.65
 # Variances from few tasks are unsure, and a Newton step does not quite forget one of them. Five
@@ -31,12 +31,10 @@ def scored(fit: Fit, support: Support, episodes: Episodes) -> np.ndarray:
     return np.stack([log_densities(each, episodes.query) for each in predictions])
 
 
-def stacked(
-    scores: np.ndarray, trial: Trial, prior: float = _PRIOR_FORECASTS
-) -> tuple[np.ndarray, float]:
+def stacked(scores: np.ndarray, trial: Trial) -> tuple[np.ndarray, float]:
     """The members' weights and the stretch, from their `scored` results along a first axis."""
     scores, _, counts = _relative(scores, trial)
-    weights = _mixture(scores[:, _UNSTRETCHED], counts, prior)
+    weights = _mixture(scores[:, _UNSTRETCHED], counts)
     weights = weights * (weights >= min(_LEAST_WEIGHT, weights.max()))
     weights /= weights.sum()
 
@@ -62,10 +60,10 @@ def _relative(scores: np.ndarray, trial: Trial) -> tuple[np.ndarray, np.ndarray,
     return np.maximum(scores - best, -_WORST), best, counts
 
 
-def _mixture(scores: np.ndarray, counts: np.ndarray, forecasts: float) -> np.ndarray:
+def _mixture(scores: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """The weights, by EM. Their prior keeps near equals together, whose average does best."""
     averages = scores @ counts / max(counts.sum(), 1e-300)
-    prior = forecasts * np.exp(-(((averages - averages.max()) / _NEAR) ** 2)) + 1e-9
+    prior = _PRIOR_FORECASTS * np.exp(-(((averages - averages.max()) / _NEAR) ** 2)) + 1e-9
     weights, densities = prior / prior.sum(), np.exp(scores)
     for _ in range(200):
         weights = weights * (densities @ (counts / (weights @ densities))) + prior

@@ -157,3 +157,24 @@ def test_threads_leave_warnings_as_they_were():
         list(pool.map(lambda _: running._attempt(plan, trainer, True), "abcdefgh"))
         warnings.warn("still heard", stacklevel=1)
     assert [str(each.message) for each in said] == ["still heard"]
+
+
+def test_the_correlation_of_level_and_slope_is_learned_for_counts():
+    """The factor starts near a saddle, where only rounding would push it off."""
+    rng, frame = np.random.default_rng(0), panel(200, 8)
+    level, day = rng.normal(size=200)[frame["id"].factorize()[0]], frame["day"].to_numpy()
+    frame["y"] = rng.poisson(np.exp(2 + level * (0.5 - 0.1 * (day - 3.5))))
+    posterior = fit(tasks_of(frame, x=["day"]), time="day", target="count")
+    constant, slope = posterior.leading.phis["kernel.factor.coefficients"][0]
+    # The covariance of level and slope, whose relative error in 200 groups is about 0.1.
+    assert constant * slope == pytest.approx(-0.5 * 0.1 * day.std(), rel=0.3)
+
+
+def test_the_network_is_less_sure_beyond_the_training_range():
+    tasks, asked = tasks_of(FRAME, x=["day"]), FRAME[:2].assign(id="new", day=[5, 9])
+    options = {"steps": 30, "seed": 0, "progress": False}
+    auto = pacoh.fit(pacoh.Auto(target="real", members=["network"]), tasks, **options)
+    alone = pacoh.fit(auto.leading.model, tasks, **options)
+    spreads = [each.predict(asked.drop(columns="y"))["stddev"] for each in (auto.leading, alone)]
+    assert auto.leading.model.data.statistics.further_slopes.any()
+    np.testing.assert_allclose(*spreads, rtol=0.2)
