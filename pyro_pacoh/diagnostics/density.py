@@ -66,13 +66,13 @@ def draw_hyper_prior(posterior: Fit, count: int, seed: int | None) -> Tensor:
     """Vectors z, (count, D), drawn before any task is seen."""
     model = posterior.model
 
-    def one() -> Tensor:
+    def one(_: Tensor) -> Tensor:
         run = Run()
         run.call(model.hyper_prior)
         return run.unconstrained()
 
     with isolated(seed), torch.no_grad():
-        return torch.stack([one() for _ in range(count)]).to(**model.data.like)
+        return model.hypotheses.independently(one, torch.arange(count)).to(**model.data.like)
 
 
 def blocks(

@@ -56,7 +56,12 @@ def to_text(frame: pd.DataFrame, sep: str = ",", decimal: str = ".") -> str:
             return ""
         return str(cell).replace(".", decimal) if isinstance(cell, float) else str(cell)
 
-    cells, header = frame.astype(object).map(written), list(map(written, frame.columns))
+    def cells_of(column: pd.Series) -> pd.Series:
+        is_plain = column.dtype == np.float64 and decimal == "."  # as thousands of draws are
+        return column if is_plain else column.astype(object).map(written)
+
+    cells = pd.concat([cells_of(column) for _, column in frame.items()], axis=1)
+    header = list(map(written, frame.columns))
     return cells.to_csv(sep=sep, header=header, index=False, lineterminator="\n")
 
 
