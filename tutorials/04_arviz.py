@@ -6,7 +6,7 @@
 # That is two questions. Did the method find the hyper-posterior? And is the model any good? We ask
 # both of a real table: 50 chicks, weighed for three weeks. We keep every fourth day.
 
-# %% The weight of each chick by day
+# %% The weight of each chick by age
 import warnings
 
 import arviz as az
@@ -72,7 +72,7 @@ print(az.summary(bad, var_names=["center", "spread", "noise"])[["mean", "sd", "e
 # %% [markdown]
 # The chains creep, and each has its own idea of the density. $\hat R$ compares the variance of all
 # draws with that within half a chain, so it should be close to 1. The effective sample size says
-# how many independent draws these are worth. The cure is NUTS's own settings.
+# how many independent draws these are worth. The cure is NUTS's default settings.
 
 # %% The trace of a good run: the chains overlap
 straight = pacoh.fit(line, tasks, "nuts", seed=0).to_arviz()
@@ -99,8 +99,9 @@ plt.gcf().set_size_inches(6.5, 3)
 plt.show()
 
 # %% [markdown]
-# The replicates have chicks of 10 g, and miss the peak at hatching. Look at the data again: growth
-# is not a line, and one noise does not suit both a hatchling and a bird of 300 g.
+# The replicates have chicks that weigh less than nothing, and miss the peak at hatching. Look at
+# the data again: growth is not a line, and one noise does not suit both a hatchling and a bird of
+# 300 g.
 #
 # Mend both: let the *logarithm* of the weight follow a parabola.
 #

@@ -202,6 +202,8 @@ show(fits["PACOH-NN"].adapt(*context), "after three points", right)
 plt.show()
 
 # %% [markdown]
+# It has found the wave too, though a flatter one than PACOH-GP did.
+#
 # ## Change a ready model
 #
 # You need not write these two yourself: `pacoh.GP()` and `pacoh.BNN()` are sturdier versions, and

@@ -67,8 +67,9 @@ print(posterior)
 # %% [markdown]
 # The print says what `Auto` read from the table, and how to overrule it. Each member is an ordinary
 # posterior: look at `posterior.members["mixed"].model`. The member `mixed as real` is the same
-# mixed model for a target of any sign. It stays even with no weight, for data that the others
-# rule out.
+# mixed model for a target of any sign. It would stay even with no weight, for data that the others
+# rule out. The weights need not follow the members' own scores: a member earns weight by being
+# right where the others are wrong.
 #
 # ## What goes with more deaths?
 #
@@ -83,10 +84,10 @@ pacoh.plots.effects(posterior)
 plt.show()
 
 # %% [markdown]
-# More unemployment seems to go with *fewer* deaths, but the interval is wide. Unemployment fell
-# almost everywhere in these years, so it is hard to tell from time; and an association is no proof
-# of a cause. Most of the variance lies between states, so a state's own past will count for more
-# than any input.
+# More unemployment seems to go with *fewer* deaths, but the interval is wide. That is because it
+# also counts any trend that the model leaves in its residuals: a regression with a level for each
+# state finds a slope about twice as steep. Nor is an association proof of a cause. Most of the
+# variance lies between states, so a state's own past will count for more than any input.
 
 # %% tags=["check"]
 assert -3 * effects.loc["unemp", "stddev"] < effects.loc["unemp", "mean"] < 0
@@ -122,8 +123,9 @@ assert backtest.coverage > 0.75
 #
 # has far more covariances than variances, and a bad year is bad in every state. So we need *joint*
 # draws. In each column of `draws` all states share one member, one prior and one course of the
-# common future. We take 1988's unemployment as known. To see what the covariances add, we also
-# shuffle each state's draws by themselves.
+# common future. The states are known ones, so each is forecast from its own training rows. We take
+# 1988's unemployment as known. To see what the covariances add, we also shuffle each state's draws
+# by themselves.
 
 # %% Joint draws give a wider total than shuffled ones
 draws = posterior.draws(future.drop(columns="rate"), count=2000, seed=0)
