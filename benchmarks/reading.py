@@ -27,6 +27,8 @@ def tables() -> Iterator[tuple[str, pd.DataFrame, dict[str, str]]]:
     yield "long, decimal commas", long, {"sep": ";", "decimal": ","}
     days = pd.Timestamp("2024-01-01") + pd.to_timedelta(np.arange(ROWS) % 20, unit="D")
     yield "long, names and dates", long.assign(task="p" + long.task.astype(str), x=days), {}
+    seconds = pd.to_timedelta(rng.integers(0, 10**8, ROWS), unit="s")
+    yield "long, times of day", long.assign(x=pd.Timestamp("2024-01-01") + seconds), {}
     for rows, columns in ((10, 384), (2000, 384), (100, 5000)):
         wide = pd.DataFrame(rng.normal(size=(rows, columns))).add_prefix("x")
         yield f"wide, {rows} × {columns}", wide.assign(task=np.arange(rows) // 5, y=1.5), {}

@@ -412,3 +412,17 @@ def test_limits_in_the_target_are_censored_values(tmp_path):
     tasks = Tasks.read(path, task="id", x="x", y="y")
     assert tasks.y.tolist() == [2.5, 0.5, 9, 3]
     assert tasks.extras["censored"].tolist() == [0, -1, 1, 0]
+
+
+@pytest.mark.parametrize("pattern", ["%Y-%m-%d %H:%M", "%Y-%m-%dT%H:%M:%S", "%Y-%m-%d %H:%M:%S.%f"])
+def test_times_of_day_are_read_at_once_unless_one_is_odd(pattern, tmp_path):
+    times = (pd.Timestamp("2024-02-28 06:00") + pd.to_timedelta([0, 6, 48], "h")).strftime(pattern)
+
+    def days(cells):
+        pd.DataFrame({"id": 1, "at": cells, "y": [1.5, 2.5, 4.5]}).to_csv(tmp_path / "t.csv")
+        return Tasks.read(tmp_path / "t.csv", task="id", x="at", y="y").x[:, 0].tolist()
+
+    assert days(times) == days([*times[:2], "2024-03-01 06:00:00"]) == [0, 0.25, 2]
+    for odd in ("now", f"{times[2]}+01:00"):
+        with pytest.raises(InputError, match="'at'"):
+            days([*times[:2], odd])

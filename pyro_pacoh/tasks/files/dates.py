@@ -16,6 +16,7 @@ _MONTH = (
 )
 _TIME = r"(?P<time>(?:T|,? +)\d.*)?"
 ISO = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d.*)?")
+_PLAIN_TIME = re.compile(r"\d{4}-\d\d-\d\d([T ])\d\d:\d\d(:\d\d(\.\d+)?)?")
 _NUMERIC = re.compile(rf"(\d{{1,4}})([-/.]) ?(\d\d?)\2 ?(\d{{4}}|\d\d?)\.?{_TIME}")
 _YEAR = r"(?P<year>[12]\d{3})"
 _ANY_YEAR = r"'?(?P<year>[12]\d{3}|\d\d)"
@@ -81,6 +82,16 @@ def is_date(text: str) -> bool:
 
 def are_iso(texts: Sequence[str]) -> bool:
     return all(map(ISO.fullmatch, texts))
+
+
+def plain_times(cells: pd.Series) -> pd.Series | None:
+    """The timestamps, if all are as pandas or a logger writes them, with no zone and no gap."""
+    if not (first := _PLAIN_TIME.fullmatch(str(cells.iloc[0]))):
+        return None
+    pattern = f"%Y-%m-%d{first[1]}%H:%M" + ":%S" * bool(first[2]) + ".%f" * bool(first[3])
+    stamps = pd.to_datetime(cells, format=pattern, errors="coerce", cache=False)
+    is_plain = stamps.notna().all() and not cells.isin(["now", "today"]).any()  # pandas takes those
+    return stamps.dt.as_unit("us") if is_plain else None
 
 
 def are_foreign_periods(texts: Sequence[str]) -> bool:

@@ -19,7 +19,7 @@ from xopen import xopen
 from ...errors import InputError, require, unreadable, warn
 from ..names import as_list, find, fold, locator, matches, show
 from .cells import LOST_DIGITS, Cells, as_mark
-from .dates import could_be_dates
+from .dates import could_be_dates, plain_times
 from .delimited import Delimited
 from .numbers import could_be_thousands, shows_mark
 from .options import ReadOptions, check_options
@@ -173,6 +173,10 @@ def _from_text(data: bytes, request: _Request) -> Table:
         )
 
     numbers, shown = _plain_numbers(parsed, used, samples, request, mark, file.sep)
+    for name in [] if options.get("dates") or missing else list(used)[1:]:
+        may_be_times = name not in samples and request.kinds[name] in (None, "date")
+        if may_be_times and (times := plain_times(parsed[used[name]])) is not None:
+            numbers[name] = times  # too many are distinct to read each one apart
 
     def cells() -> pd.DataFrame:
         return file.cells(range(len(header)))
