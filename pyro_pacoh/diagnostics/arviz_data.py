@@ -28,6 +28,7 @@ from ..posterior.fit import Fit
 from ..posterior.posterior import Posterior
 from ..runtime.isolation import child_seed, chosen_seed, isolated
 from ..runtime.tracing import RunAt, Sites
+from ..runtime.jobs import progress_bar
 from ..settings import check_count
 from ..tasks import Tasks
 from .density import density, draw_hyper_prior, draws_by_chain, log_jacobians, task_weights
@@ -50,6 +51,7 @@ def to_arviz(posterior: Posterior, draws: int, seed: int | None, latents: bool |
     members, terms = {}, {}
     used = [posterior.fits[name] for name in posterior.used]
     is_small = tasks is None or all(draws <= affordable_draws(fit, tasks) for fit in used)
+    bar = progress_bar("members", len(posterior.fits), is_brief=True)
     for i, (name, fit) in enumerate(posterior.fits.items()):
         count, own = -(-draws // len(fit.chains)), child_seed(seed, i)
         is_used = name in posterior.used
@@ -60,6 +62,8 @@ def to_arviz(posterior: Posterior, draws: int, seed: int | None, latents: bool |
                 phis = fit.constrain(z if latents or is_small else z[:_DRAWS_OF_A_LARGE_MIXTURE])
             log_evidence = fit.evidence(tasks, phis, seed=own).log_evidence
             terms[name] = log_evidence + posterior.log_jacobians(tasks, name)
+        bar.update()
+    bar.close()
     groups = mixed_groups(members, posterior.used, seed)
     if tasks is not None:
         mixed = posterior.mixed_evidence(terms)

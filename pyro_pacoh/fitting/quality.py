@@ -83,6 +83,7 @@ def _compared(posterior: Fit, tasks: Tasks) -> str | None:
     can_compare = (
         has_smooth_density(posterior.objective)
         and model.hypotheses.can_vectorize
+        and not model.data.capabilities.has_flexible_prior  # it would take many times the fit
         and size <= quality.MOST_TO_WEIGH
         and len(tasks.x) <= _POINTS_TO_COMPARE
     )

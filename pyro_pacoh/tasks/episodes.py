@@ -94,6 +94,7 @@ def episodes_of(
     schema: Schema, queries: Any, context: Any, task: Names, history: Tasks | None = None
 ) -> Asked:
     """What `Posterior.predict` is asked. A task without context has its rows in `history`."""
+    tables = []
     if isinstance(queries, Task | Tasks):
         if context is None:
             raise InputError(
@@ -111,11 +112,13 @@ def episodes_of(
             known = _many(schema, context)
         else:
             context = as_long_table(context, schema.x_columns)
-            require_descriptions(schema, frame, *[context] * bool(len(context)))
+            tables = [frame, *[context] * bool(len(context))]
             known = _of_table(schema, context, task, query=False)
     is_recalled = np.zeros(len(asked), bool)
     if history is not None and history.labelled and known.labelled and asked.labelled:
         known, is_recalled = _recalled(known, asked, history)
+    if tables and not (len(asked) and is_recalled.all()):  # the history describes those
+        require_descriptions(schema, *tables)
     return Asked(Episodes(*map(Tasks.of, aligned(known, asked, strict=True))), index, is_recalled)
 
 

@@ -250,3 +250,13 @@ def test_a_hierarchical_model_predicts_as_a_refit_would():
             at @ covariance @ design.T @ table["sales"] / 0.25, abs=0.25 * spread
         )
         assert np.sqrt(row["stddev"] ** 2 - 0.25) == pytest.approx(spread, rel=0.2)
+
+
+def test_a_known_task_has_its_training_covariates():
+    frame = shops().assign(size=lambda f: f["shop"].str[1].astype(float))
+    posterior = fitted(pacoh.Linear(), frame, covariates="size")
+    asked = pd.DataFrame({"shop": ["s9", "s2"], "week": 8})
+    expected = posterior.predict(asked, context=frame)
+    pd.testing.assert_frame_equal(posterior.predict(asked), expected)
+    with pytest.raises(pacoh.InputError, match="no column 'size'"):
+        posterior.predict(FUTURE)
