@@ -27,8 +27,8 @@ from ..posterior.arviz.mixture import Groups, mixed_groups, mixture_attributes
 from ..posterior.fit import Fit
 from ..posterior.posterior import Posterior
 from ..runtime.isolation import child_seed, chosen_seed, isolated
-from ..runtime.tracing import RunAt, Sites
 from ..runtime.jobs import progress_bar
+from ..runtime.tracing import RunAt, Sites
 from ..settings import check_count
 from ..tasks import Tasks
 from .density import density, draw_hyper_prior, draws_by_chain, log_jacobians, task_weights
