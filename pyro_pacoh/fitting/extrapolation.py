@@ -31,7 +31,7 @@ def extrapolating(fit: Fit, extents: Extents) -> Fit:
     if np.isnan(ends).all():
         return fit
     count = int(np.clip(_ROWS_TO_SWEEP // len(keys), _FEWEST_ROWS, _MOST_ROWS))
-    counted = np.flatnonzero(tasks.extras.get("weights", torch.ones(len(tasks.x))))
+    counted = np.flatnonzero(tasks.extras.get("weights", np.ones(len(tasks.x))))
     points, units = counted[spaced(len(counted), count)], model.data.scaling
     rows = torch.cat([tasks.x[points], tasks.covariates[tasks.owners[points]]], -1)
     edges = torch.from_numpy(np.where(np.isnan(ends), [-np.inf, np.inf], ends).T)

@@ -60,12 +60,14 @@ def test_intervals_cover_the_values_that_censoring_hid(model, noise, count):
         censored_lines(100, noise, seed=0), task="id", x="x", y="y", censored="limit"
     )
     posterior = pacoh.fit(model, past, "map", steps=200, seed=0, progress=False)
-    new = censored_lines(count, noise, seed=1)
+    # Few contexts are wholly censored, so those come from a larger sample.
+    new = censored_lines(1000, noise, seed=1)
     is_context = new.groupby("id").cumcount() < 4
-    context, query = new[is_context], new[~is_context]
+    only_limits = (new["limit"].eq("right") | ~is_context).groupby(new["id"]).transform("all")
+    is_asked = only_limits | (new["id"] < count)
+    context, query = new[is_asked & is_context], new[is_asked & ~is_context]
     predicted = posterior.predict(query[["id", "x"]], context=context)
     covered = query["true"].between(predicted["lower"], predicted["upper"])
-    assert 0.86 <= covered.mean() <= 0.94
-    only_limits = context["limit"].eq("right").groupby(context["id"]).all()
-    hardest = covered.groupby(query["id"]).mean()[only_limits]
+    assert 0.86 <= covered[query["id"] < count].mean() <= 0.94
+    hardest = covered[only_limits[query.index]].groupby(query["id"]).mean()
     assert hardest.mean() == pytest.approx(0.9, abs=3 * hardest.sem())

@@ -58,7 +58,10 @@ def censored_draws(
         terms = targets.powers * targets.likelihood.log_prob(targets.values, f, targets.y)
         return terms.where(censored, 0).sum(-1, keepdim=True)
 
-    given_others = partial(process.draw_weights, observed, precision * ~censored, None)
+    def noise(shape: tuple[int, ...], like: Tensor) -> Tensor:  # doubles take five times as long
+        return torch.randn(shape, dtype=torch.float32, device=like.device).to(like)
+
+    given_others = partial(process.draw_weights, observed, precision * ~censored, None, noise=noise)
     u, centre = process.draw_weights(observed, precision, None, spread), given_others(0 * spread)
     current = log_likelihood(u)
     for move in _MOVES:
