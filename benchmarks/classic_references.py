@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 import pyro
 import torch
-from classic_models import CLASSICS
 from pyro.infer import MCMC, NUTS
 from pyro.infer.autoguide import init_to_median
 from scipy import optimize, special, stats
+
+from benchmarks.classic_models import CLASSICS
 
 POINTS, WARM_UP, DRAWS = 2**15, 300, 2000
 

@@ -1,7 +1,7 @@
 """Every method on eight classic hierarchical models, against quadrature or Pyro's NUTS.
 
-python benchmarks/classics.py [--models NAME ...] [--methods NAME ...] [--seed N] [--cache FOLDER]
-python benchmarks/classics.py --against-pyro
+python -m benchmarks.classics [--models NAME ...] [--methods NAME ...] [--seed N] [--cache FOLDER]
+python -m benchmarks.classics --against-pyro
 """
 
 import argparse
@@ -11,11 +11,11 @@ from pathlib import Path
 
 import pyro
 import torch
-from classic_models import CLASSICS
-from classic_references import reference, table
 from pyro.infer import MCMC, NUTS
 
 import pyro_pacoh as pacoh
+from benchmarks.classic_models import CLASSICS
+from benchmarks.classic_references import reference, table
 
 METHODS = ("default", "svgd", "vi", "map")
 

@@ -1,6 +1,6 @@
 """How long `Tasks.read` takes beside `pandas.read_csv`, on long and on wide tables.
 
-Prints the least processor time of several runs. Run with `python benchmarks/reading.py`.
+Prints the least processor time of several runs. Run with `python -m benchmarks.reading`.
 """
 
 import tempfile
