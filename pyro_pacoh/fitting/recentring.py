@@ -15,7 +15,7 @@ from ..model.base import Model
 from ..model.meta_model import MetaModel
 from ..posterior.fit import Fit
 from ..runtime import distributions
-from ..runtime.recentred import LOCATED, unit
+from ..runtime.recentred import unit
 from ..runtime.tracing import Run, RunAt, RunGiven, Site
 from .quality import whole_target
 
@@ -96,7 +96,7 @@ def _multipliers(model: Model, target: Target, run: Run) -> dict[str, tuple[str,
 
 
 def _is_located(site: Site) -> bool:
-    return site.is_plain and isinstance(distributions.ungrouped(site.fn), LOCATED)
+    return site.is_plain and isinstance(distributions.ungrouped(site.fn), distributions.LOCATED)
 
 
 def _scale_differs(site: Site, other: Site) -> bool:

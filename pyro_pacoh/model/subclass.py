@@ -38,7 +38,7 @@ class Subclass(MetaModel):
         model = super().attach(data)
         for name in model.parameters:
             raise ModelError(
-                f"{type(self._code.ready_model).__name__} uses pyro.param({name!r}), which only a "
+                f"{type(self._original).__name__} uses pyro.param({name!r}), which only a "
                 "MetaModel learns. Draw it with pyro.sample in hyper_prior, and return it with the "
                 "other sites."
             )

@@ -25,12 +25,12 @@ def public_levels(fits: Sequence[Fit], training: Training) -> list[np.ndarray]:
     """For each pooled column, a mask of the levels that may be saved."""
     data = fits[0].model.data
     masks = [np.ones(len(column.levels), bool) for column in data.schema.pooled]
-    if training.shared_levels and not are_surveyed(fits):
-        masks = list(training.shared_levels)
-    elif are_surveyed(fits):  # which an older file is too, though it lacks its tasks
+    if are_surveyed(fits):  # which an older file is too, though it lacks its tasks
         surveyed = saved_levels(data.statistics)
         for i, mask in enumerate(masks):
             mask &= i in surveyed and surveyed[i].spans_tasks.cpu().numpy()
+    elif training.shared_levels:
+        masks = list(training.shared_levels)
     return _without_the_key(data.schema, masks)
 
 

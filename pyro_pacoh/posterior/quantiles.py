@@ -139,11 +139,12 @@ class Quantiles:
     @cached_property
     def _table(self) -> np.ndarray:
         """Values and the CDF at them, (2, rows, distributions)."""
-        ys = self._middle + _GRID[:, None] * self._scale
         if self.is_discrete:  # most are about log-normal, and have nothing below 0
             spread = np.sqrt(np.log1p((self._scale / np.hypot(1, self._middle)) ** 2))
             ys = np.sinh(np.arcsinh(self._middle) + _COUNTS_GRID[:, None] * spread)
             ys = np.vstack([ys.round().clip(-1e300, 1e300), np.full(ys.shape[1], -1.0)])
+        else:
+            ys = self._middle + _GRID[:, None] * self._scale
         return np.stack([ys, self._shares(ys)])
 
     @cached_property

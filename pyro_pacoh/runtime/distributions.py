@@ -30,6 +30,9 @@ _UNBATCHED_SAMPLERS: dict[type, tuple[str, ...]] = {
     dist.VonMises: ("loc", "concentration"),
 }
 
+# In unconstrained space, each has its `loc` and its `scale`.
+LOCATED = (td.Normal, td.LogNormal, td.StudentT, td.Cauchy, td.Laplace)
+
 
 def shape(fn: Distribution) -> torch.Size:
     """The shape of one draw."""
@@ -126,7 +129,7 @@ def typical(fn: Distribution, to_support: Transform) -> tuple[Tensor, Tensor]:
     """
     inner: Any = base(fn)
     centre, spread = None, getattr(inner, "reach", None)
-    if isinstance(inner, td.Normal | td.LogNormal | td.StudentT | td.Cauchy | td.Laplace):
+    if isinstance(inner, LOCATED):
         centre, spread = inner.loc, inner.scale
     elif isinstance(inner, td.HalfCauchy):
         centre = inner.scale.log()

@@ -17,9 +17,6 @@ from torch.distributions import AffineTransform, Transform, biject_to, constrain
 
 from . import distributions
 
-# In unconstrained space, each has its `loc` and its `scale`.
-LOCATED = (td.Normal, td.LogNormal, td.StudentT, td.Cauchy, td.Laplace)
-
 
 class Recentred(dist.TorchDistribution):
     """`fn`, whose unconstrained value is `centre + spread · coordinate`.
